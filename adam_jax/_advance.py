@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import zlib
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from adam_jax import _packed, _rounding, _tree
+from adam_jax import _packed, _packed_rows, _rounding, _tree
 from adam_jax._leaf import Program
 from adam_jax._rates import Rate, add_compensated, inverse_correction
 from adam_jax._rows import is_rows
@@ -35,6 +34,12 @@ def scalars(plan: Plan, values: dict[str, Any], count: Any, log_products: Any) -
     h: dict[str, Any] = {"eps": 0.0, "eps_root": 0.0, "c1": 1.0, "c1_next": 1.0, "c2": 1.0}
     for name, value in jax.tree.map(lambda x: jnp.asarray(x, float), values).items():
         h[name] = Rate.of(*value) if isinstance(value, tuple) else value
+    if plan.program.packing:
+        # Numbers are refused when the optimizer is built. A traced rate can only spoil the step.
+        for name, limit in (("b1", _packed.LARGEST_B1), ("b2", _packed.LARGEST_B2)):
+            if name in h:
+                fits = h[name].gain > 1 - limit - 1e-7
+                h[name] = h[name]._replace(gain=jnp.where(fits, h[name].gain, jnp.nan))
     if count is not None:
         h["t"] = count.astype(float) + 1
     if "b1" in h:
@@ -52,6 +57,8 @@ def scalars(plan: Plan, values: dict[str, Any], count: Any, log_products: Any) -
             h["c1_next"] = inverse_correction(log_product + h["b1_next"].log)
 
     k = plan.program.rule.scalars(SimpleNamespace(**h))
+    if plan.program.packing and "c2" in k:
+        k["c2"] *= _packed.nu_correction(k["b2"].gain, h["t"])
     k["step_size"] = -h["learning_rate"] if "learning_rate" in h else 1.0
     if plan.program.decays:
         by = 1.0 if plan.program.trust else -1.0 if plan.independent_decay else k["step_size"]
@@ -61,10 +68,33 @@ def scalars(plan: Plan, values: dict[str, Any], count: Any, log_products: Any) -
     return k, log_products
 
 
-def next_scales(program: Program, k: dict[str, Any], nu_scale: Any) -> tuple[Any, Any]:
-    numbers = SimpleNamespace(**k)
-    decay, bound = program.rule.nu_decay(numbers), program.rule.mu_bound(numbers)
-    return _packed.next_scales(str(program.packing), nu_scale, decay, jax.lax.stop_gradient(bound))
+def first_mu_scale(program: Program, k: dict[str, Any], nu_scale: Any) -> Any:
+    """Returns a packed state's mu_scale before any step."""
+    lasting = program.rule.mu_bound(SimpleNamespace(**k))
+    bound = jnp.where(lasting <= _packed.LARGEST_BOUND, lasting, 0)
+    return _packed.mu_scale_for(str(program.packing), jax.lax.stop_gradient(bound), nu_scale)
+
+
+def _scales(
+    program: Program, k: dict[str, Any], mu_scale: Any, nu_scale: Any, dense: Any, sparse: Any
+) -> dict[str, Any]:
+    """Returns each leaf's scales before and after this step, which reaches these leaves."""
+    layout, numbers = str(program.packing), SimpleNamespace(**k)
+    decay = _packed.nu_decay(layout, program.rule.nu_decay(numbers))
+    lasting = program.rule.mu_bound(numbers)
+    # A state that was filled with zeros is a fresh one.
+    kept = jnp.where(nu_scale == 0, 1, nu_scale)
+    bound = _packed.next_bound(layout, numbers, lasting, mu_scale, kept)
+    nu_new = jnp.where(dense, _packed.next_nu_scale(kept, decay), kept)
+    wanted = _packed.mu_scale_for(layout, bound, nu_new)
+    mu_new, own = jnp.where(dense, wanted, mu_scale), {}
+    if sparse.any():
+        settled = lasting <= _packed.LARGEST_BOUND
+        mu_new = jnp.where(sparse, _packed_rows.next_mu_scale(mu_scale, wanted, settled), mu_new)
+        own["nu_decay"] = jnp.full_like(nu_scale, jax.lax.stop_gradient(decay))
+    nu_new = jnp.where(mu_new == mu_new, nu_new, jnp.nan)
+    old = {"mu_scale_old": mu_scale, "nu_scale_old": kept}
+    return own | old | {"mu_scale_new": mu_new, "nu_scale_new": nu_new}
 
 
 # Compiled as a whole, so that an update outside jit costs one dispatch.
@@ -84,20 +114,15 @@ def advance(
     k, new["log_products"] = scalars(plan, values, count, shared["log_products"])
 
     own = {}
-    if count is not None and layout.places:
-        # Two links of one chain must not round with the same bits.
-        salt = zlib.crc32(",".join([*program.stored, *sorted(values)]).encode())
-        own = _rounding.leaf_seeds(count, layout.size, salt)
     if program.packing:
-        # A leaf that is not rewritten whole has to keep its scales.
-        rewritten = np.zeros(max(layout.size, 1), bool)
-        rewritten[
-            [i for i, g in zip(layout.ids, columns["grad"], strict=True) if not is_rows(g)]
-        ] = 1
-        scales = next_scales(program, k, shared["nu_scale"])
-        for name, scale in zip(("mu_scale", "nu_scale"), scales, strict=True):
-            new[name] = jnp.where(rewritten, scale, shared[name])
-            own |= {f"{name}_old": shared[name], f"{name}_new": new[name]}
+        dense, sparse = np.zeros((2, max(layout.size, 1)), bool)
+        for i, g in zip(layout.ids, columns["grad"], strict=True):
+            (sparse if is_rows(g) else dense)[i] = True
+        own = _scales(program, k, shared["mu_scale"], shared["nu_scale"], dense, sparse)
+        new["mu_scale"], new["nu_scale"] = own["mu_scale_new"], own["nu_scale_new"]
+        own |= _rounding.leaf_seeds(count, len(dense), _rounding.to_bits(own["nu_scale_old"]))
+    elif count is not None and layout.places:
+        own = _rounding.leaf_seeds(count, layout.size)
 
     numbers, structure = jax.tree.flatten(k)
     program = dataclasses.replace(program, scalars=structure)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from adam_jax import _checks, _inspect, _protocol, _step
+from adam_jax import _checks, _inspect, _last, _protocol, _step
 from adam_jax._protocol import Transform
 from adam_jax._rates import Rate, inverse_correction
 from adam_jax._state import is_trained, wide_dtype
@@ -68,7 +68,7 @@ class Average(Transform):
                 "Call update(grads, state, params)."
             )
         updates, inner = _protocol.update(self.inner, grads, state.inner_state, params, **extra)
-        return updates, self._after(state, _step.apply(params, updates), inner)
+        return updates, self._after(state, _last.apply(params, updates), inner)
 
     def step(self, params: Any, grads: Any, state: Any, **extra: Any) -> tuple[Any, Any]:
         params, inner = _step.step(self.inner, params, grads, state.inner_state, **extra)

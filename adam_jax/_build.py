@@ -18,7 +18,7 @@ _NUMBERS = {
         *("momentum", "initial_scale", "clip_value_fn", "a", "b"),
     )
 } | {"decay": "b2", "step_size": "learning_rate", "initial_accumulator_value": "initial_scale"}
-_OPTIONAL = ("learning_rate", "weight_decay", "momentum")
+_OPTIONAL = ("weight_decay", "momentum")
 
 
 def build(
@@ -58,7 +58,8 @@ def build(
     independent = bool(arguments.get("independent_decay"))
     plan = _advance.Plan(program, corrected, independent, backend)
     links = ("moments", *links, *(["residual"] if rounding == "compensated" else []))
-    return Optimizer(plan, numbers, links, arguments.get("mask"), **dtypes).as_optax()
+    mask, is_direction = arguments.get("mask"), "rounding" not in arguments
+    return Optimizer(plan, numbers, links, mask, is_direction=is_direction, **dtypes).as_optax()
 
 
 def _check_packable(rule: _rules.Rule, numbers: dict[str, Any], dtypes: dict[str, Any]) -> None:
@@ -75,6 +76,16 @@ def _check_packable(rule: _rules.Rule, numbers: dict[str, Any], dtypes: dict[str
             raise ValueError(f'{name}={dtype} has no effect on storage="packed". Pass only one.')
     if numbers.get("clip_value_fn") is math.inf:
         raise ValueError(f'storage="packed" needs a bounded mu, so use_clipping=True. {remedy}')
+    if isinstance(clip := numbers.get("clip_value_fn"), float) and clip > _packed.LARGEST_BOUND:
+        raise ValueError(
+            f'clip_value_fn={clip} lets mu grow too large for storage="packed". '
+            f"Pass at most {_packed.LARGEST_BOUND}. {remedy}"
+        )
+    if isinstance(b1, float) and b1 > _packed.LARGEST_B1 + 1e-7:
+        raise ValueError(
+            f'b1={b1} is too near 1 for storage="packed", whose noise would outlive the gradients. '
+            f"Pass at most {_packed.LARGEST_B1}. {remedy}"
+        )
     if not isinstance(b2, float):
         return
     if b2 > _packed.LARGEST_B2 + 1e-7:

@@ -6,6 +6,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from adam_jax._tracing import is_traced
+from adam_jax._validate import too_narrow
+
 _RATES = ("b1", "b2", "decay")
 _POSITIVE = ("a", "b")
 _SCHEDULABLE = ("learning_rate", "step_size", "weight_decay", "clip_value_fn", *_RATES)
@@ -43,8 +46,13 @@ def number(name: str, value: Any) -> Any:
     """Returns a schedule or a tracer as it is, and anything else as a Python float in range."""
     if callable(value) and name in _SCHEDULABLE:
         return value
+    if value is None and name in ("learning_rate", "step_size"):
+        raise ValueError(
+            f"{name}=None would step uphill. Pass a number or a schedule. For the direction alone, "
+            "use a link such as scale_by_adam."
+        )
     value = scalar(name, value)
-    if isinstance(value, jax.core.Tracer):
+    if is_traced(value):
         return value
     value = float(value)
     if name in _RATES:
@@ -87,9 +95,6 @@ def moment_dtype(name: str, value: Any) -> Any:
         ) from error
     if not jnp.issubdtype(dtype, jnp.inexact):
         raise ValueError(f"{name}={dtype} cannot hold a moment. Pass a float type, or None.")
-    if name == "nu_dtype" and jnp.finfo(dtype).nexp < 8:
-        raise ValueError(
-            f"nu_dtype={dtype} has too small a range for squared gradients: they would round to "
-            "zero and the steps would explode. Pass 'bfloat16', which is as small."
-        )
+    if why := too_narrow(name.removesuffix("_dtype"), dtype):
+        raise ValueError(f"{name}={dtype} is too narrow: {why}. Pass 'bfloat16'.")
     return dtype

@@ -10,14 +10,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from adam_jax import _packed, _rounding, _rules
+from adam_jax import _packed, _rounding, _rules, _weights
 from adam_jax._rates import Rate
 from adam_jax._rounding import (
     exact_cast,
+    finite_part,
     is_narrow,
     round_stochastically,
     round_to_nearest,
-    spacing,
 )
 
 # One leaf's arrays by role: "grad", "param", the stored moments, "trace" and "residual".
@@ -36,12 +36,15 @@ class Program:
     rounding: str = "nearest"  # of a 16-bit weight; or "update", of a wide one's 16-bit update
     applies: bool = False  # return the new weight, not the update
     eager: bool = False  # the update returns to Python, so it has to be written to memory
-    sparse: bool = False
     scalars: Any = None  # the tree structure of k
 
     @property
     def stored(self) -> tuple[str, ...]:
         return ("codes",) if self.packing else self.rule.slots
+
+    def field(self, role: str) -> str:
+        """Returns the name that the state has for this one of a leaf's arrays."""
+        return _packed.STATES[str(self.packing)]._fields[1] if role == "codes" else role
 
     @property
     def read_only(self) -> str:
@@ -80,7 +83,7 @@ class Step:
         self.k = SimpleNamespace(**named)
         self.dtype = compute_dtype(arrays)
         if index is not None:
-            self.noise = _rounding.Noise(index, own)
+            self.noise = _rounding.Noise.of(index, own, arrays["grad"])
 
     def gradient(self) -> Array:
         g = self.arrays["grad"].astype(self.dtype)
@@ -111,10 +114,7 @@ class Step:
         new = program.rule.advance(self.k, self.gradient(), *self.load(self.arrays, "old"))
         if program.packing:
             scales = self.own["mu_scale_new"], self.own["nu_scale_new"]
-            codes = _packed.encode(
-                program.packing, new[0], new[1], *scales, self.noise, not program.sparse
-            )
-            return {"codes": codes}
+            return {"codes": _packed.encode(program.packing, new[0], new[1], *scales, self.noise)}
         return {s: self._store(s, x) for s, x in zip(program.stored, new, strict=True)}
 
     def _store(self, slot: str, x: Array) -> Array:
@@ -125,7 +125,8 @@ class Step:
         # A maximum would keep the upward roundings and creep. It never decays, so cannot stall.
         if slot == "nu_max":
             return exact_cast(round_to_nearest(x, dtype), dtype)
-        return exact_cast(round_stochastically(x, dtype, self.noise, slot), dtype)
+        noise = self.noise.mixed(self.arrays[slot])
+        return exact_cast(round_stochastically(x, dtype, noise, slot), dtype)
 
     def finish(self, stored: Arrays) -> Arrays:
         """Returns the update (as "grad") or the new weight, given the moments from `advance`."""
@@ -133,11 +134,13 @@ class Step:
         old, new = self.load(arrays, "old"), self.load(stored, "new")
         u = program.rule.direction(k, self.gradient(), old, new)
         weight: Any = arrays["param"].astype(self.dtype) if "param" in arrays else None
+        # An infinite weight, as in a mask of logits, stays as it is: its decay would make it NaN.
+        finite: Any = None if weight is None else finite_part(weight)
         if program.trust:
-            u = u + k.decay * weight if program.decays else u
-            u = k.step_size * _rules.trust_ratio(u, weight) * u
+            u = u + k.decay * finite if program.decays else u
+            u = k.step_size * _rules.trust_ratio(u, finite) * u
         else:
-            u = k.step_size * u + k.decay * weight if program.decays else k.step_size * u
+            u = k.step_size * u + k.decay * finite if program.decays else k.step_size * u
         if "trace" in arrays:
             trace = u + k.momentum * arrays["trace"].astype(self.dtype)
             u = u + k.momentum * trace if program.nesterov_trace else trace
@@ -147,36 +150,15 @@ class Step:
             u = round_stochastically(u.astype(jnp.float32), dtype, self.noise, "weight")
             return out | {"grad": exact_cast(u, dtype)}
         if program.rounding != "nearest":
-            return out | self._round_weight(weight.astype(jnp.float32), u.astype(jnp.float32))
+            residual = arrays.get("residual")
+            moved = _weights.move(program.rounding, arrays["param"], u, residual, self.noise, dtype)
+            out |= {} if residual is None else {"residual": moved.residual}
+            return out | ({"param": moved.weight} if program.applies else {"grad": moved.update})
         if not program.applies:
             return out | {"grad": u.astype(dtype)}
         if is_narrow(arrays["param"].dtype):
             u = u.astype(dtype).astype(self.dtype)  # as `update` would return it
         return out | {"param": (weight + u).astype(arrays["param"].dtype)}
-
-    def _round_weight(self, weight: Array, u: Array) -> Arrays:
-        """Rounds a 16-bit weight's float32 target. The update is what takes the weight there."""
-        dtype, update_dtype, out = self.arrays["param"].dtype, self.arrays["grad"].dtype, {}
-        if self.program.rounding == "stochastic":
-            target = round_stochastically(weight + u, dtype, self.noise, "weight")
-            update = round_to_nearest(target - weight, update_dtype)
-        else:
-            # The residual counts 256ths of the weight's spacing.
-            unit = spacing(weight, dtype) / 256
-            u += self.arrays["residual"].astype(jnp.float32) * unit
-            # With the bits that will round the residual, the weight moves exactly when that would
-            # leave int8's range. Otherwise an update below one unit would stall at the range's end.
-            nudge = 1 - self.noise.bits("weight", 24).astype(jnp.float32) * 2.0**-24
-            aim = round_to_nearest(weight + (u + jnp.where(u == 0, 0, nudge * unit)), dtype)
-            update = round_to_nearest(aim - weight, update_dtype)
-            target = round_to_nearest(weight + update, dtype)
-            missed = (u - (target - weight)) / (spacing(target, dtype) / 256)
-            missed = _rounding.round_to_integer(missed, self.noise, "weight")
-            missed = _rules.clamp(missed + 0.5, 127.5) - 0.5
-            out["residual"] = jnp.where(missed == missed, missed, 0).astype(jnp.int8)
-        if self.program.applies:
-            return out | {"param": exact_cast(target, dtype)}
-        return out | {"grad": exact_cast(update, update_dtype)}
 
     def run(self) -> Arrays:
         stored = self.advance()

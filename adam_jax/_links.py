@@ -54,32 +54,18 @@ def scale_by_step_size(step_size: Number = 1e-3, *, rounding: Rounding = "stocha
     return build(_rules.Rule(), locals())
 
 
-def _widened(tree: Any) -> Any:
-    def widen(x: Any) -> Any:
-        if getattr(x, "dtype", None) != jnp.float16:
-            return x
-        is_outline = isinstance(x, jax.ShapeDtypeStruct)
-        return x.update(dtype=jnp.float32) if is_outline else x.astype(jnp.float32)
-
-    return jax.tree.map(widen, tree)
+def _widened(x: Any) -> Any:
+    if getattr(x, "dtype", None) != jnp.float16:
+        return x
+    is_outline = isinstance(x, jax.ShapeDtypeStruct)
+    return x.update(dtype=jnp.float32) if is_outline else x.astype(jnp.float32)
 
 
 class _Rounded(Chain):
-    """Its first link sees float16 as float32: a small update would underflow before rounding."""
+    """A transformation, and then the link that rounds, which has a state of its own."""
 
     def init(self, params: Any) -> Any:
-        return self.links[0].init(_widened(params)), self.links[1].init(params)
-
-    def _lead(self, grads: Any, state: Any, params: Any, extra: Any) -> tuple[Any, tuple]:
-        return super()._lead(_widened(grads), state, _widened(params), extra)
-
-    def update(self, grads: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
-        def narrowed(grad: Any, update: Any) -> Any:
-            was_widened = getattr(grad, "dtype", None) == jnp.float16
-            return update.astype(jnp.float16) if was_widened else update
-
-        updates, state = super().update(grads, state, params, **extra)
-        return jax.tree.map(narrowed, grads, updates, is_leaf=lambda g: g is None), state
+        return self.links[0].init(jax.tree.map(_widened, params)), self.links[1].init(params)
 
     def step(self, params: Any, grads: Any, state: Any, **extra: Any) -> tuple[Any, Any]:
         _rows.refuse(grads)
@@ -87,11 +73,10 @@ class _Rounded(Chain):
 
 
 def round_weights(tx: Any, rounding: Rounding = "stochastic") -> Optimizer:
-    """Wraps any transformation so that its small updates still move 16-bit weights.
+    """Wraps any transformation so that its ``update`` rounds 16-bit weights as you choose.
 
-    Use it around a chain that rescales after Adam, and give that Adam ``rounding="nearest"``:
-    rounding has to come last. ``tx`` is given float16 arrays as float32. The state is
-    ``(tx's state, the rounding's state)``.
+    `chain` and `step` already round stochastically. This adds the other kinds, and a count of its
+    own for the random bits. The state is ``(tx's state, the rounding's state)``.
 
     >>> tx = adam_jax.round_weights(optax.sgd(1e-3))
     >>> w = jnp.ones(10_000, jnp.bfloat16)

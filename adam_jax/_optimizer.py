@@ -10,13 +10,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from adam_jax import _advance, _checks, _packed, _rows, _state, _tree
+from adam_jax import _advance, _checks, _packed, _rows, _state, _tree, _validate
 from adam_jax._protocol import Transform
 from adam_jax._rounding import is_narrow
 from adam_jax._state import CompensationState, ScheduledState, filled_like, is_trained
+from adam_jax._tracing import is_traced
 
 # While this is set, `init` returns the optimizer itself. That shows where in a state it stands.
 locating = contextvars.ContextVar("locating", default=False)
+# While this is a list, the `init` of an optimizer that rounds adds its rounding and its weights.
+roundings: contextvars.ContextVar[list | None] = contextvars.ContextVar("roundings", default=None)
 # The links that keep an array for each weight.
 _PER_WEIGHT = {optax.TraceState: "trace", CompensationState: "residual"}
 
@@ -30,6 +33,11 @@ class Optimizer(Transform):
     mask: Any = None
     mu_dtype: Any = None
     nu_dtype: Any = None
+    is_direction: bool = False  # It has no `rounding`, since other links are expected to follow.
+
+    @property
+    def rounds(self) -> bool:
+        return not self.is_direction and bool(self.plan.program.rule.slots)
 
     def schedulable(self) -> Iterable[Any]:
         return self.numbers.values()
@@ -55,6 +63,8 @@ class Optimizer(Transform):
     def init(self, params: Any) -> Any:
         if locating.get():
             return self
+        if (seen := roundings.get()) is not None and not self.is_direction:
+            seen.append((self.plan.program.rounding, params))
         parts = [self._init_link(link, params) for link in self.links]
         return parts[0] if len(parts) == 1 else tuple(parts)
 
@@ -112,10 +122,10 @@ class Optimizer(Transform):
                     "as equinox.filter(model, equinox.is_array) does."
                 )
             dtype = _dtype(p)
+            if _state.is_key(p):
+                return jnp.zeros(p.shape, jnp.int32)
             if not is_trained(p):
-                return (
-                    jnp.zeros(p.shape, jnp.int32) if _state.is_key(p) else filled_like(p, 0, dtype)
-                )
+                return filled_like(p, 0, bool if slot == "codes" and dtype == chosen else dtype)
             real_only = chosen is not None and not jnp.issubdtype(chosen, jnp.complexfloating)
             if dtype.kind == "c" and real_only and slot in ("mu", "codes"):
                 option = 'storage="packed"' if slot == "codes" else f"mu_dtype={chosen}"
@@ -143,7 +153,7 @@ class Optimizer(Transform):
         program = dataclasses.replace(self.plan.program, applies=True)
         return self._run(dataclasses.replace(self.plan, program=program), grads, state, params)
 
-    def split(self, state: Any) -> tuple[dict[str, Any], Any, dict[str, Any]]:
+    def split(self, state: Any, batched: bool = True) -> tuple[dict[str, Any], Any, dict[str, Any]]:
         """Returns the state's parts by link, its moments, and each count by its schedule."""
         program = self.plan.program
         listed = state if len(self.links) > 1 and isinstance(state, tuple | list) else [state]
@@ -177,20 +187,24 @@ class Optimizer(Transform):
                 f"{fitting.__name__} and has the parts {self.links}. To change storage or "
                 "rounding during a run, use adam_jax.convert_state."
             )
+        _validate.moments(moments, batched)
+        runs = None if batched else ()
+        for name in counts.keys() - {"moments"}:
+            _validate.count(f"count for {name}", parts[name], runs)
+        if scheduled and not batched:
+            _validate.log_products(parts["moments"].log_products, self._scheduled_rates)
         return parts, moments, counts
 
     def _run(self, plan: _advance.Plan, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
         program = plan.program
-        parts, moments, counts = self.split(state)
+        parts, moments, counts = self.split(state, batched=False)
         fields = _state.fields(moments)
         trees = {slot: fields[slot] for slot in program.stored}
         trees |= {link: parts[link][0] for link in ("trace", "residual") if link in parts}
         weights = {} if params is None else {"param": params}
-        walk = _tree.Walk(grads, trees | weights, program.stored, self._mask(grads, params))
+        walk = _tree.Walk(grads, trees | weights, program, self._mask(grads, params))
         columns = walk.trained()
-        if not any(
-            isinstance(x, jax.core.Tracer) for x in [*columns["grad"][:1], *counts.values()]
-        ):
+        if not any(map(is_traced, [*columns["grad"][:1], *counts.values()])):
             plan = dataclasses.replace(plan, program=dataclasses.replace(program, eager=True))
         for place, g in zip(walk.layout.places, columns["grad"], strict=True):
             if _rows.is_rows(g):
@@ -200,12 +214,6 @@ class Optimizer(Transform):
                 _rows.check(g, jnp.shape(walk.columns["param"][place]), name)
 
         shared = {name: x for name, x in fields.items() if name in ("mu_scale", "nu_scale")}
-        if shared and jnp.shape(shared["nu_scale"]) != (max(walk.layout.size, 1),):
-            raise ValueError(
-                f"The packed state has scales of shape {jnp.shape(shared['nu_scale'])} for "
-                f"{walk.layout.size} leaves. To add or remove leaves, first use "
-                "adam_jax.convert_state to change to float storage."
-            )
         logs = parts["moments"].log_products if self._scheduled_rates else {}
         shared |= {"counts": counts, "log_products": logs}
         columns, shared = _advance.advance(plan, walk.layout, self.values(counts), shared, columns)
@@ -236,8 +244,7 @@ def _first_scales(plan: _advance.Plan, size: int, values: dict[str, Any]) -> tup
     """Returns ``(mu_scale, nu_scale)`` for ``size`` leaves, with a nu_scale of 1."""
     ones = jnp.ones(size, jnp.float32)
     k, _ = _advance.scalars(plan, values, jnp.zeros((), jnp.int32), {})
-    mu_scale, nu_scale = _advance.next_scales(plan.program, k, ones)
-    return mu_scale if plan.program.packing == "adopt" else mu_scale / nu_scale**0.5, ones
+    return _advance.first_mu_scale(plan.program, k, ones), ones
 
 
 def _dtype(leaf: Any) -> Any:

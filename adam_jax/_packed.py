@@ -15,10 +15,14 @@ from adam_jax._rules import positive
 
 # Nearer to 1, a step's share of nu is lost in the float32 arithmetic before it is rounded.
 LARGEST_B2 = 0.99999
+# Nearer to 1, mu's rounding noise outlives its signal, and the steps grow.
+LARGEST_B1 = 0.98
+LARGEST_BOUND = 400.0
 
 _ONE, _TWO, _NAN = 0x3F800000, 0x40000000, 0x7FC00000
 _SIGN, _NU, _MU = -(2**31), 1023 << 21, 31 << 21
 _LARGEST_MU = 446.0
+_MARGIN = 3.0  # room above the bound for both moments' rounding noise
 
 
 class PackedState(NamedTuple):
@@ -57,17 +61,52 @@ STATES: dict[str, Any] = {
 LAYOUTS = {state: layout for layout, state in STATES.items()}
 
 
-def next_scales(layout: str, nu_scale: Array, decay: Any, bound: Any) -> tuple[Array, Array]:
-    """Returns ``(mu_scale, nu_scale)`` after one step.
+def nu_decay(layout: str, decay: Any) -> Any:
+    """Returns the factor by which the stored nu shrinks when the rule's shrinks by ``decay``."""
+    return decay**2 if layout == "adamax" else decay
 
-    nu's scale takes the decay and is brought back into [1, 2) by a power of two. A decayed nu
-    thus stays on the grid, and only what the gradient adds is rounded.
+
+def next_nu_scale(nu_scale: Array, decay: Any) -> Array:
+    """Returns nu's scale after one step: it takes the decay, and a power of two into [1, 2).
+
+    A decayed nu thus stays on the grid, and only what the gradient adds is rounded.
     """
-    decayed = (nu_scale * decay ** (2 if layout == "adamax" else 1)).astype(jnp.float32)
-    nu_scale = from_bits(to_bits(decayed) & 0x7FFFFF | _ONE)
-    # The margin is room for both moments' rounding noise.
-    mu_scale = (jnp.minimum(bound, 400) + 3).astype(jnp.float32) / _LARGEST_MU
-    return mu_scale * (jnp.ones_like(nu_scale) if layout == "adopt" else nu_scale**0.5), nu_scale
+    return from_bits(to_bits((nu_scale * decay).astype(jnp.float32)) & 0x7FFFFF | _ONE)
+
+
+def mu_scale_for(layout: str, bound: Any, nu_scale: Array) -> Array:
+    """Returns the scale at which mu's codes reach ``bound``, the largest ``|mu| / sqrt(nu)``."""
+    scale = ((bound + _MARGIN) / _LARGEST_MU).astype(jnp.float32)
+    return scale * (jnp.ones_like(nu_scale) if layout == "adopt" else nu_scale**0.5)
+
+
+def next_bound(layout: str, k: Any, lasting: Any, mu_scale: Array, nu_scale: Array) -> Array:
+    """Returns the bound after one step, given the one that this step's rates keep for ever.
+
+    Where they keep none, as early in a schedule of b2, the last bound grows as fast as it can. Once
+    the codes would be too coarse, it is NaN.
+    """
+    last = mu_scale / mu_scale_for(layout, jnp.float32(1 - _MARGIN), nu_scale) - _MARGIN
+    growth = k.b1.value / jnp.sqrt(jnp.maximum(nu_decay(layout, k.b2.value), 1e-12))
+    grown = growth * jnp.where(last > 0.01, last, 0) + 1
+    grown = jnp.where((grown < 64) & (layout != "adopt"), grown, jnp.nan)
+    return jax.lax.stop_gradient(jnp.where(lasting <= LARGEST_BOUND, lasting, grown))
+
+
+def nu_correction(gain: Any, t: Any) -> Any:
+    """Returns the factor on nu that cancels the effect of its rounding noise on the mean step.
+
+    A long average of small terms has a relative variance of 0.09, which makes ``1 / sqrt(nu)`` 3.5%
+    too large. One of a few large terms has next to none, and this is half way between the two.
+    """
+    return 1 + 0.038 / (1 + 30 * jnp.maximum(gain, 1 / t))
+
+
+def rewrite(
+    layout: str, codes: Array, old: tuple[Any, Any], new: tuple[Any, Any], noise: Noise
+) -> Array:
+    """Returns the codes for the ``new`` scales that hold what these do under the ``old`` ones."""
+    return encode(layout, *load(layout, codes, *old), *new, noise)
 
 
 def _mu_unit(layout: str, nu_bits: Array, mu_scale: Array) -> Array:
@@ -110,20 +149,12 @@ def _at_most(bits: Array, limit: int) -> Array:
 
 
 def encode(
-    layout: str,
-    mu: Array,
-    nu: Array,
-    mu_scale: Array,
-    nu_scale: Array,
-    noise: Noise,
-    decays_exactly: bool = True,
+    layout: str, mu: Array, nu: Array, mu_scale: Array, nu_scale: Array, noise: Noise
 ) -> Array:
     mu, nu = _not_differentiable(mu.astype(jnp.float32), nu.astype(jnp.float32))
-    # A running maximum would keep the upward roundings and creep, so it rounds to nearest
-    # wherever that cannot stall its decay.
-    nearest = layout == "adamax" and decays_exactly
     nu_bits = _at_most(to_bits((nu * nu if layout == "adamax" else nu) * (1 / nu_scale)), _NAN)
-    nu_bits = (nu_bits + (1 << 20 if nearest else noise.bits("nu", 21))) & _NU
+    # A running maximum would keep the upward roundings and creep, so it rounds to nearest.
+    nu_bits = (nu_bits + (1 << 20 if layout == "adamax" else noise.bits("nu", 21))) & _NU
     size = to_bits(jnp.abs(mu) / from_bits(_mu_unit(layout, nu_bits, mu_scale)) + 2)
     mu_bits = _at_most(size + noise.bits("mu", 21), _TWO | _MU) & _MU
     word = to_bits(mu) & _SIGN | nu_bits | mu_bits >> 5
@@ -134,4 +165,4 @@ def smallest_mu_scale(layout: str, mu: Array, nu: Array) -> Array:
     """Returns the ``mu_scale`` that just holds these moments, for a ``nu_scale`` of 1."""
     unit = 1 if layout == "adopt" else nu if layout == "adamax" else jnp.sqrt(nu)
     ratio = jnp.abs(mu) / unit
-    return jnp.max(jnp.where(ratio < 400, ratio, 0), initial=0) * (1.25 / _LARGEST_MU)
+    return jnp.max(jnp.where(ratio < LARGEST_BOUND, ratio, 0), initial=0) * (1.25 / _LARGEST_MU)

@@ -8,6 +8,8 @@ import jax
 import numpy as np
 import optax
 
+from adam_jax._tracing import is_traced
+
 
 def _identity(value: Any) -> Hashable:
     leaves, structure = jax.tree.flatten(value)
@@ -29,8 +31,7 @@ def _behaviour(schedule: Any) -> Hashable:
         traced = jax.make_jaxpr(lambda count: schedule(count))(np.int32(0))
     except Exception:
         return None  # What cannot be traced has no compilation to share.
-    tracer = jax.core.Tracer
-    values = (id(x) if isinstance(x, tracer) else np.asarray(x).tobytes() for x in traced.consts)
+    values = (id(x) if is_traced(x) else np.asarray(x).tobytes() for x in traced.consts)
     return str(traced), *values
 
 
@@ -46,6 +47,11 @@ class Transform:
 
     def schedulable(self) -> Iterable[Any]:
         return ()
+
+    @property
+    def rounds(self) -> bool:
+        """Whether ``update`` takes a gradient all the way to a rounded 16-bit weight."""
+        return False
 
     def init(self, params: Any) -> Any:
         raise NotImplementedError
@@ -97,3 +103,7 @@ def update(tx: Any, grads: Any, state: Any, params: Any, **extra: Any) -> tuple[
 
 def own_transform(tx: Any) -> Transform | None:
     return tx.update.transform if isinstance(tx.update, _Update) else None
+
+
+def rounds(tx: Any) -> bool:
+    return (transform := own_transform(tx)) is not None and transform.rounds

@@ -11,7 +11,9 @@ from jax import Array, lax
 
 from adam_jax._rules import clamp
 
-_GOLDEN, _SILVER = np.uint32(0x9E3779B9), np.uint32(0x6A09E667)  # 2^32 frac(phi), frac(sqrt 2)
+_GOLDEN = np.uint32(0x9E3779B9)  # 2^32 frac(phi)
+# Odd multipliers that spread one hash into the bits for each thing that is rounded.
+_STREAMS = {"mu": np.uint32(1), "nu": np.uint32(0x6A09E667), "weight": _GOLDEN}
 
 
 def is_narrow(dtype: Any) -> bool:
@@ -26,60 +28,72 @@ def from_bits(x: Array) -> Array:
     return lax.bitcast_convert_type(x, jnp.float32)
 
 
-def _scramble(x: Array) -> Array:
+def scramble(x: Array) -> Array:
     for multiplier in (0x7FEB352D, 0x846CA68B):
         x = (x ^ (x >> 16)) * np.uint32(multiplier)
     return x ^ (x >> 16)
 
 
-def _shuffle(count: Array) -> Array:
-    """Permutes the steps within every aligned run of 2, 4, ... 65,536 of them."""
-    bit = jnp.arange(16, dtype=jnp.uint32)
-    flips = _scramble((count[None] >> (bit + 1)) * 16 + bit) & 1
-    return count ^ jnp.sum(flips << bit, dtype=jnp.uint32)
+def leaf_seeds(count: Array, leaves: int, extra: Any = 0) -> dict[str, Array]:
+    """Returns the numbers from which `Noise` makes each leaf's bits at this step.
 
-
-def leaf_seeds(count: Array, leaves: int, salt: int) -> dict[str, Array]:
-    """Returns the numbers from which `Noise` makes each leaf's bits at this step."""
-    count, leaf = count.astype(jnp.uint32), jnp.arange(leaves, dtype=jnp.uint32) * _GOLDEN
-    offset = _scramble(_scramble(count ^ np.uint32(salt)) + leaf)
-    # nu gains a small part of a spacing at each step. Thresholds that cover [0, 1) evenly over
-    # time make its jumps regular, and shuffling keeps them from beating with a periodic gradient.
-    phase = _shuffle(count) * _GOLDEN + _scramble(leaf + np.uint32(salt))
-    return {"stride": _scramble(~offset) | 1, "offset": offset, "phase": phase}
+    ``extra`` is any other integer of the state that changes from step to step, one for each leaf.
+    """
+    step = scramble(count.astype(jnp.uint32) + _GOLDEN) ^ jnp.asarray(extra).astype(jnp.uint32)
+    offset = scramble(scramble(step) + jnp.arange(leaves, dtype=jnp.uint32) * _GOLDEN)
+    return {"stride": scramble(~offset) | 1, "offset": offset}
 
 
 def element_index(like: Array) -> Array:
-    """Returns each element's row-major position in the whole array, modulo 2^32."""
+    """Returns each element's row-major position, modulo 2^32.
+
+    Inside ``shard_map`` this is the position in the shard, so that replicas round alike.
+    """
     index, stride = jnp.zeros_like(like, jnp.uint32), jnp.uint32(1)
     for axis in reversed(range(like.ndim)):
         shape = [n if i == axis else 1 for i, n in enumerate(like.shape)]
         index += lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
         stride *= jnp.asarray(like.shape[axis], jnp.uint32)
-    # shard_map hides how an array was split. This is exact for a split of the first axis, and
-    # for any other it still gives each shard bits of its own.
-    aval = jax.typeof(like)
-    axes = tuple(a for a in aval.sharding.mesh.axis_names if a in aval.manual_axis_type.varying)
-    if axes:
-        index += lax.axis_index(axes).astype(jnp.uint32) * stride
     return index
 
 
-class Noise(NamedTuple):
-    """Random bits for the elements at ``position``, from one leaf's `leaf_seeds`."""
+def _word(x: Array) -> Array:
+    x = x.real.astype(jnp.float32) if x.dtype.kind not in "iu" else x.astype(jnp.uint32) << 16
+    return lax.bitcast_convert_type(x, jnp.uint32)
 
-    position: Array
-    seeds: dict[str, Array]
+
+class Noise(NamedTuple):
+    """Random bits for each element: a hash of the step, its place and its data.
+
+    The data keep the bits fresh when the count starts again, and apart between runs. Only a
+    step's inputs are hashed, since what it computes differs in its last bit between back ends.
+    """
+
+    hashed: Array
+
+    @classmethod
+    def of(cls, position: Array, seeds: dict[str, Array], data: Array) -> "Noise":
+        # With a random stride and offset, any two elements' top bits are independent. An odd
+        # factor keeps that, and two different factors give unrelated bits.
+        word = _word(data)
+        return cls((word ^ (word >> 15) | 1) * (position * seeds["stride"] + seeds["offset"]))
+
+    def mixed(self, data: Array) -> "Noise":
+        """Also hashes the value that is about to be replaced, so each value gets a new draw."""
+        return Noise(self.hashed ^ _word(data))
 
     def bits(self, stream: str, bits: int) -> Array:
         """Returns int32 values that are uniform on ``[0, 2^bits)``, for "mu", "nu" or "weight"."""
-        if stream == "nu":
-            x = self.position * _SILVER + self.seeds["phase"]
-        else:
-            # With a random stride and offset, any two elements' top bits are independent.
-            x = self.position * self.seeds["stride"] + self.seeds["offset"]
-            x = x * _GOLDEN if stream == "weight" else x
-        return (x >> (32 - bits)).astype(jnp.int32)
+        return (self.hashed * _STREAMS[stream] >> (32 - bits)).astype(jnp.int32)
+
+
+def noise_for(x: Array, seeds: dict[str, Array], leaf: Any) -> Noise:
+    """Returns the noise that is made from the whole array ``x``, as leaf number ``leaf``."""
+    return Noise.of(element_index(x), {name: seed[leaf] for name, seed in seeds.items()}, x)
+
+
+def finite_part(x: Array) -> Array:
+    return jnp.where(jnp.abs(x) < jnp.inf, x, 0)
 
 
 def spacing(x: Array, dtype: Any) -> Array:
@@ -129,8 +143,9 @@ def _round(x: Array, dtype: Any, carry: Array, to_integer: Callable[[Array], Arr
     else:
         inside = clamp(x, largest)
         gap = spacing(inside, dtype)
-        # 1 / gap from its bits, as XLA:CPU may keep a quotient in memory. 0 x restores a NaN.
-        rounded = to_integer(inside * from_bits(0x7F000000 - to_bits(gap))) * gap + 0 * x
+        # 1 / gap from its bits, as XLA:CPU may keep a quotient in memory.
+        rounded = to_integer(inside * from_bits(0x7F000000 - to_bits(gap))) * gap
+        rounded = jnp.where(jnp.abs(x) < jnp.inf, rounded, x)
     return _with_derivative_of(x, rounded)
 
 

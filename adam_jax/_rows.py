@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from adam_jax._leaf import Arrays
 from adam_jax._state import wide_dtype
+from adam_jax._tracing import is_traced
 
 
 @jax.tree_util.register_dataclass
@@ -59,7 +60,7 @@ def check(rows: Rows, shape: tuple[int, ...], name: Callable[[], str]) -> None:
             f"Rows for {name()} has values of shape {jnp.shape(rows.values)}, but these indices "
             f"into a table of shape {shape} need {expected}. Pass the gradient of table[indices]."
         )
-    if not isinstance(indices, jax.core.Tracer):
+    if not is_traced(indices):
         indices = np.asarray(indices)
         bad = indices[((indices < -shape[0]) | (indices >= shape[0]))]
         if (bad := bad[bad != rows.padding_index]).size:
@@ -76,15 +77,24 @@ def _replicated(x: Any) -> Array:
     return jax.reshard(x, sharding.update(spec=jax.P())) if sharding.mesh.explicit_axes else x
 
 
+def _as_int32(indices: Array) -> Array:
+    """A plain cast would wrap an index that is far outside the table around into it."""
+    info, wanted = jnp.iinfo(indices.dtype), jnp.iinfo(jnp.int32)
+    low, high = (
+        indices.dtype.type(x) for x in (max(info.min, wanted.min), min(info.max, wanted.max))
+    )
+    return jnp.clip(indices, low, high).astype(jnp.int32)
+
+
 def coalesce(rows: Rows, height: int) -> Rows:
     """Returns sorted, distinct indices and their summed values. Unused places get ``height``."""
     given, values = _replicated(rows.indices), _replicated(rows.values)
-    raw = given.ravel().astype(jnp.int32)
+    raw = _as_int32(given.ravel())
     values = values.reshape(raw.shape + values.shape[given.ndim :])
     indices = jnp.where(raw < 0, raw + height, raw)
     skipped = (indices < 0) | (indices >= height)
     if rows.padding_index is not None:
-        skipped |= raw == rows.padding_index
+        skipped |= raw == np.clip(rows.padding_index, -(2**31), 2**31 - 1).item()
     indices = jnp.where(skipped, height, indices)
     ordered = lax.sort(indices, is_stable=False)
     # Each row's values gather at the first place where the row stands in the sorted order.

@@ -76,8 +76,8 @@ class Rule:
 
     def mu_bound(self, k: Any) -> Any:
         """The largest ``|mu| / sqrt(nu)``, by Cauchy-Schwarz; it sets packed mu's range."""
-        slack = k.b2.gain * (k.b2.value - k.b1.value**2)
-        return k.b1.gain * jnp.sqrt(k.b2.value / jnp.maximum(slack, 1e-12))
+        slack = 1 - k.b1.value**2 / jnp.maximum(k.b2.value, 1e-12)
+        return k.b1.gain / jnp.sqrt(k.b2.gain * jnp.maximum(slack, 0))
 
 
 class BiasCorrection(Rule):
@@ -207,7 +207,8 @@ class AdaMax(Adam):
         return k.c1 * (m / at_least(u, float(jnp.finfo(u.dtype).tiny) ** 0.5))
 
     def mu_bound(self, k: Any) -> Any:
-        return k.b1.gain / jnp.maximum(1 - k.b1.value / k.b2.value, k.b1.gain / 16)
+        slack = 1 - k.b1.value / jnp.maximum(k.b2.value, 1e-12)
+        return jnp.where(slack < -1e-6, jnp.inf, k.b1.gain / jnp.maximum(slack, k.b1.gain / 16))
 
 
 class ADOPT(Adam):
@@ -218,10 +219,10 @@ class ADOPT(Adam):
             return Rate(*(jnp.where(h.t > 1, a, b) for a, b in zip(rate, first, strict=True)))
 
         b1, b2 = after_first(h.b1, Rate(1.0, 0.0, 0.0)), after_first(h.b2, Rate(0.0, 0.0, 1.0))
-        return {"b1": b1, "b2": b2, "eps": h.eps, "clip": h.clip_value_fn}
+        return {"b1": b1, "b2": b2, "c2": h.c2, "eps": h.eps, "clip": h.clip_value_fn}
 
     def normalized(self, k: Any, g: Array, v: Array) -> Array:
-        return clamp(g / at_least(jnp.sqrt(positive(v)), k.eps), k.clip)
+        return clamp(g / at_least(jnp.sqrt(positive(v * k.c2)), k.eps), k.clip)
 
     def advance(self, k: Any, g: Array, *old: Array) -> Moments:
         m, v = old
@@ -231,7 +232,8 @@ class ADOPT(Adam):
         return k.b1.average(new[0], self.normalized(k, g, old[1])) if self.nesterov else new[0]
 
     def mu_bound(self, k: Any) -> Any:
-        return 16.0  # mu is already normalized: this is the default clip at step 65,536.
+        # mu is already normalized, and clipped. The default clip passes 16 at step 65,536.
+        return jnp.maximum(k.clip, 16)
 
 
 @dataclass(frozen=True)

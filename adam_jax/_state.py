@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from adam_jax import _packed, _rounding, _rules
+from adam_jax._tracing import is_traced
 
 
 class ScheduledState(NamedTuple):
@@ -94,10 +95,23 @@ def wide_dtype(x: Any) -> Any:
     return dtype if _is_inexact(dtype) and dtype.itemsize > 2 else jnp.dtype(jnp.float32)
 
 
+def reshard(x: jax.Array, like: jax.Array) -> jax.Array:
+    """On an Explicit mesh, gives ``x`` the sharding type of ``like``."""
+    have, want = jax.typeof(x).sharding, jax.typeof(like).sharding
+    return jax.reshard(x, want) if have.spec != want.spec and want.mesh.explicit_axes else x
+
+
+def on_device(x: Any) -> Any:
+    """Brings an array from host memory: JAX does not mix the two in arithmetic."""
+    on_host = isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
+    return jax.device_put(x, jax.memory.Space.Device) if on_host else x
+
+
 def filled_like(weight: Any, value: Any, dtype: Any) -> jax.Array:
-    """Returns a constant array that is sharded like ``weight``, under ``jit`` too."""
+    """Returns a constant array on the device that is sharded like ``weight``, under ``jit`` too."""
+    weight = on_device(weight)
     filled = jnp.full_like(weight, value, dtype)
-    if isinstance(weight, jax.core.Tracer):
+    if is_traced(weight):
         # On an Auto mesh, sharding follows the flow of data. XLA drops this tie once it has.
         return jnp.where(weight == weight, filled, filled)
     return filled
@@ -119,6 +133,7 @@ def unpack(state: Any) -> tuple[Any, Any]:
 def _decode(layout: str, codes: Any, mu_scale: Any, nu_scale: Any, leaf: Any) -> tuple[Any, Any]:
     if codes.dtype != jnp.uint16:
         return codes, codes
+    codes, mu_scale, nu_scale = map(on_device, (codes, mu_scale, nu_scale))
     # A state from vmap or pmap has leading axes on its scales as well.
     new_axes = range(nu_scale.ndim - 1, codes.ndim)
     scales = (jnp.expand_dims(scale[..., leaf], new_axes) for scale in (mu_scale, nu_scale))
@@ -137,8 +152,11 @@ def pack(fresh: Any, mu: Any, nu: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnums=0)
 def _encode(layout: str, mu: Any, nu: Any, mu_scale: Any, count: Any, leaf: Any) -> tuple[Any, Any]:
-    mu, nu = mu.astype(jnp.float32), nu.astype(jnp.float32)
+    mu, nu, count = (
+        on_device(mu).astype("float32"),
+        on_device(nu).astype("float32"),
+        on_device(count),
+    )
     mu_scale = mu_scale.at[leaf].max(_packed.smallest_mu_scale(layout, mu, nu))
-    seeds = _rounding.leaf_seeds(count, len(mu_scale), salt=0)
-    noise = _rounding.Noise(_rounding.element_index(mu), {n: x[leaf] for n, x in seeds.items()})
+    noise = _rounding.noise_for(mu, _rounding.leaf_seeds(count, len(mu_scale)), leaf)
     return _packed.encode(layout, mu, nu, mu_scale[leaf], jnp.float32(1), noise), mu_scale

@@ -8,17 +8,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from adam_jax import _cpu, _rows
+from adam_jax import _cpu, _packed_rows, _rows, _validate
 from adam_jax._leaf import Arrays, Program, compute_dtype, is_random
 from adam_jax._rounding import is_narrow
 from adam_jax._rows import Rows
-from adam_jax._state import is_trained, zero_update
+from adam_jax._state import is_trained, reshard, zero_update
+
+
+def _paths(tree: Any) -> list[str]:
+    numbered = tree.unflatten(range(tree.num_leaves))
+    return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(numbered)]
 
 
 def _name(tree: Any, place: int) -> str:
-    numbered = tree.unflatten(range(tree.num_leaves))
-    path = jax.tree_util.keystr(jax.tree.leaves_with_path(numbered)[place][0])
-    return f"leaf {path}" if path else "the only leaf"
+    return f"leaf {path}" if (path := _paths(tree)[place]) else "the only leaf"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,10 +41,9 @@ class Layout:
 class Walk:
     """The gradient's leaves, beside the matching parts of the weights and the state."""
 
-    def __init__(
-        self, grads: Any, trees: dict[str, Any], stored: tuple[str, ...], mask: Any
-    ) -> None:
+    def __init__(self, grads: Any, trees: dict[str, Any], program: Program, mask: Any) -> None:
         self.tree: Any
+        self.program, stored = program, program.stored
         self.grads, self.tree = jax.tree.flatten(grads, is_leaf=_rows.is_none_or_rows)
         self.columns = {name: self._match(name, tree) for name, tree in trees.items()}
         self.held = held = self.columns[stored[0]] if stored else self.grads
@@ -52,11 +54,12 @@ class Walk:
                 size += len(jax.tree.leaves(s))
                 continue
             if s is None or p is None:
+                what = "weight" if p is None else f"state in {program.field(stored[0])}"
                 raise ValueError(
-                    f"There is a gradient for {_name(self.tree, i)}, but no "
-                    f"{'weight' if p is None else 'state'}. Pass the same tree to init and update."
+                    f"There is a gradient for {_name(self.tree, i)}, but no {what}. "
+                    "Pass the same tree to init and update."
                 )
-            if self._is_trained(g, s, p):
+            if self._is_trained(i, g, s, p):
                 places.append(i)
                 ids.append(size)
             size += 1
@@ -65,18 +68,26 @@ class Walk:
             self.tree, tuple(places), tuple(ids), size, tuple(decays[i] for i in places)
         )
 
-    def _is_trained(self, g: Any, held: Any, weight: Any) -> bool:
+    def _is_trained(self, place: int, g: Any, held: Any, weight: Any) -> bool:
         if getattr(g, "dtype", None) == jax.dtypes.float0:
             return False
         if "param" in self.columns:
             return is_trained(weight)
-        return is_trained(held) or getattr(held, "dtype", None) == jnp.uint16
+        if not hasattr(held, "dtype") and self.program.stored:
+            return True  # This is no state, which the leaf's check will say.
+        if not self.program.packing:
+            return is_trained(held)
+        if held.dtype != jnp.uint16 and is_trained(g):
+            _validate.untrained(
+                lambda: self.program.field("codes") + _paths(self.tree)[place], held
+            )
+        return held.dtype == jnp.uint16
 
     def _match(self, name: str, tree: Any) -> list[Any]:
         try:
             return self.tree.flatten_up_to(tree)
         except ValueError as error:
-            what = "params" if name == "param" else f"the state's {name}"
+            what = "params" if name == "param" else f"the state's {self.program.field(name)}"
             raise ValueError(
                 f"The gradients and {what} are different trees. Pass the same tree to init and "
                 f"update. {error}"
@@ -114,7 +125,7 @@ class Walk:
 
     def _no_update(self, i: int) -> Any:
         def from_state(x: Any) -> Any:
-            are_codes = getattr(x, "dtype", None) == jnp.uint16
+            are_codes = self.program.packing and x.dtype == jnp.uint16
             return jnp.zeros(x.shape) if are_codes else zero_update(x)
 
         if self.held[i] is not None and "param" in self.columns:
@@ -122,37 +133,16 @@ class Walk:
         return jax.tree.map(from_state, self.held[i])
 
 
-def _check(layout: Layout, place: int, program: Program, arrays: Arrays) -> None:
-    grad = arrays["grad"]
+def _check(path: str, program: Program, arrays: Arrays) -> None:
+    grad, weight = arrays["grad"], arrays.get("param")
     if isinstance(grad, Rows):
         if program.trust:
-            raise TypeError(f"lamb needs the whole gradient of {layout.name(place)}, not Rows.")
+            raise TypeError(f"lamb needs the whole gradient of leaf {path}, not Rows.")
         grad = jax.ShapeDtypeStruct(arrays["param"].shape, grad.values.dtype)
-    for role, x in arrays.items():
-        if role == "grad":
-            continue
-        what = "weight" if role == "param" else "state"
-        if x.shape != grad.shape:
-            raise ValueError(
-                f"The gradient of {layout.name(place)} has shape {grad.shape}, but its {what} has "
-                f"shape {x.shape}. Pass gradients and state that are shaped like the weights."
-            )
-        if role == "nu" and x.dtype == jnp.float16:
-            raise ValueError(
-                f"For {layout.name(place)}, the state's nu is float16, in which squared gradients "
-                "round to zero. Pass the state through adam_jax.convert_state."
-            )
-        if grad.dtype.kind == "c" and x.dtype.kind != "c" and role not in ("nu", "nu_max"):
-            raise TypeError(
-                f"The gradient of {layout.name(place)} is {grad.dtype}, but its {what} is "
-                f"{x.dtype}. Make the weight complex, or pass the gradient's real part."
-            )
-
-
-def _reshard(x: Array, like: Array) -> Array:
-    """On an Explicit mesh, gives ``x`` the sharding type of ``like``."""
-    have, want = jax.typeof(x).sharding, jax.typeof(like).sharding
-    return jax.reshard(x, want) if have.spec != want.spec and want.mesh.explicit_axes else x
+    held = {program.field(role): x for role, x in arrays.items() if role not in ("grad", "param")}
+    if not (hasattr(weight, "dtype") and is_narrow(arrays["param"].dtype)):
+        held.pop("residual", None)
+    _validate.leaf(path, grad, weight, held)
 
 
 def _prepare(
@@ -166,15 +156,15 @@ def _prepare(
         # Next to the rest of a 16-bit update, the decay of a wider weight would round away.
         cut = not program.applies and is_narrow(grad.dtype) and counted
         rounding = "update" if cut and rounding != "nearest" else "nearest"
-    sparse, decays = isinstance(grad, Rows), decays and program.decays
-    if (rounding, sparse, decays) != (program.rounding, program.sparse, program.decays):
-        program = dataclasses.replace(program, rounding=rounding, sparse=sparse, decays=decays)
+    decays = decays and program.decays
+    if (rounding, decays) != (program.rounding, program.decays):
+        program = dataclasses.replace(program, rounding=rounding, decays=decays)
     arrays = dict(arrays)
     if not (program.applies or decays or program.trust or rounding != "nearest"):
         arrays.pop("param", None)
     if rounding != "compensated":
         arrays.pop("residual", None)
-    if not sparse and not is_trained(arrays["grad"]):
+    if not isinstance(grad, Rows) and not is_trained(grad):
         arrays["grad"] = arrays["grad"].astype(jnp.result_type(float))
     return program, arrays
 
@@ -189,22 +179,18 @@ def run(
 ) -> dict[str, list[Any]]:
     """Steps the trained leaves, in groups that share a program and dtypes."""
     groups: dict[Any, list[tuple[int, Arrays]]] = {}
+    paths = _paths(layout.tree)
     for i, place in enumerate(layout.places):
         given = {name: column[i] for name, column in columns.items()}
-        _check(layout, place, program, {n: x for n, x in given.items() if n != "residual"})
+        _check(paths[place], program, given)
         fitted, arrays = _prepare(program, layout.decays[i], bool(own), given)
-        if fitted.rounding == "compensated" and not isinstance(arrays["residual"], Array):
-            raise ValueError(
-                f"The state has no residual for {layout.name(place)}, which was wider when the "
-                "state was made. Pass the state through adam_jax.convert_state."
-            )
         dtypes = tuple(
             (n, x.values.dtype if _rows.is_rows(x) else x.dtype) for n, x in arrays.items()
         )
-        groups.setdefault((fitted, dtypes), []).append((i, arrays))
+        groups.setdefault((fitted, dtypes, _rows.is_rows(arrays["grad"])), []).append((i, arrays))
 
     out = {name: list(column) for name, column in columns.items() if name != program.read_only}
-    for (fitted, dtypes), members in groups.items():
+    for (fitted, dtypes, sparse), members in groups.items():
         ids, leaves = tuple(layout.ids[i] for i, _ in members), [x for _, x in members]
         sample = {name: jax.ShapeDtypeStruct((), dtype) for name, dtype in dtypes}
         real = jnp.finfo(compute_dtype(sample)).dtype
@@ -215,8 +201,14 @@ def run(
                 f"Rounding {layout.name(layout.places[members[0][0]])} to 16 bits needs a step "
                 "count, and this state has none. Pass it through adam_jax.convert_state."
             )
-        dense = functools.partial(_run_dense, fitted, backend, numbers, own if random else {}, ids)
-        results = _rows.run(dense, leaves) if fitted.sparse else dense(leaves)
+        dense = functools.partial(_run_dense, fitted, backend, numbers, ids)
+        needed = own if random else {}
+        if sparse and fitted.packing:
+            results = _packed_rows.run(fitted.packing, dense, needed, ids, leaves)
+        elif sparse:
+            results = _rows.run(functools.partial(dense, needed), leaves)
+        else:
+            results = dense(needed, leaves)
         for (i, _), result in zip(members, results, strict=True):
             for name, x in result.items():
                 out[name][i] = x
@@ -227,8 +219,8 @@ def _run_dense(
     program: Program,
     backend: str,
     k: Array,
-    own: Arrays,
     ids: tuple[int, ...],
+    own: Arrays,
     leaves: list[Arrays],
 ) -> list[Arrays]:
     meshes = {jax.typeof(x).sharding.mesh for arrays in leaves for x in arrays.values()}
@@ -237,9 +229,9 @@ def _run_dense(
         return _cpu.run(program, backend, k, own, ids, leaves)
     # The work is done where the moments are, and each result goes back where its input was.
     home = (*program.stored, "grad")[0]
-    moved = [{name: _reshard(x, arrays[home]) for name, x in arrays.items()} for arrays in leaves]
+    moved = [{name: reshard(x, arrays[home]) for name, x in arrays.items()} for arrays in leaves]
     return [
-        {name: _reshard(x, arrays[name]) for name, x in result.items()}
+        {name: reshard(x, arrays[name]) for name, x in result.items()}
         for arrays, result in zip(
             leaves, _cpu.run(program, backend, k, own, ids, moved), strict=True
         )

@@ -125,7 +125,7 @@ def test_converting_does_not_carry_a_rate_that_optax_rounded():
 def test_a_packed_state_that_lost_a_leaf_is_refused():
     tx, w = adam_jax.adam(storage="packed"), jnp.ones(2)
     packed, rest = tx.init([w, w, w])
-    with pytest.raises(ValueError, match=r"\(3,\) for 2 leaves"):
+    with pytest.raises(ValueError, match=r"mu_scale .* \(3,\), .* \(2,\)"):
         tx.update([w, w], (packed._replace(codes_v1=packed.codes_v1[:2]), rest))
 
 

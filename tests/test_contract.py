@@ -73,6 +73,11 @@ def case(request):
     return SimpleNamespace(**locals())
 
 
+def test_runs_on_its_back_end(case):
+    found = adam_jax.which_backend(case.tx.update, noisy(1)[0], case.state, PARAMS)
+    assert found == case.backend
+
+
 def test_follows_the_reference(case):
     want = {
         key: reference.run(
@@ -128,6 +133,19 @@ def test_step_is_update_and_apply(case):
     assert near.mean() > 0.5
     assert_same_bits(np.asarray(target)[near], np.asarray(applied)[near])
     assert_same_bits(params, want)
+
+
+@pytest.mark.parametrize("case", CASES[1::2], ids="-".join, indirect=True)
+def test_an_infinite_weight_stays_and_harms_no_other(case):
+    ends = np.zeros(1001)
+    ends[[0, 1000]] = -np.inf, np.inf
+    added, g = gradient(ends), gradient(ends == 0)
+    params = PARAMS | {key: PARAMS[key] + added[key] for key in SHAPES}
+    applied = optax.apply_updates(params, case.tx.update(g, case.state, params)[0])
+    for new in (applied, adam_jax.step(case.tx, params, g, case.state)[0]):
+        for key in SHAPES:
+            x = wide(new[key]).ravel()
+            np.testing.assert_array_equal(np.where(np.isfinite(x), 0, x), ends)
 
 
 def test_a_weight_whose_gradient_is_always_zero_never_moves(case):

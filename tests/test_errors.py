@@ -18,13 +18,15 @@ NEGATIVE_OR_NOT_FINITE = (-1e-3, math.nan, math.inf)
 BAD = {
     **dict.fromkeys(["b1", "b2", "decay"], (1, 1.5, -0.1, math.nan, np.float32(1), None, "0.9")),
     **dict.fromkeys(["eps", "eps_root"], (*NEGATIVE_OR_NOT_FINITE, None, lambda count: 1e-8)),
-    **dict.fromkeys(["learning_rate", "step_size"], (*NEGATIVE_OR_NOT_FINITE, 1j, np.ones(2))),
+    **dict.fromkeys(
+        ["learning_rate", "step_size"], (*NEGATIVE_OR_NOT_FINITE, 1j, np.ones(2), None)
+    ),
     **dict.fromkeys(["weight_decay", "threshold", "initial_scale"], NEGATIVE_OR_NOT_FINITE),
     **dict.fromkeys(["a", "b"], (0, *NEGATIVE_OR_NOT_FINITE)),
     **dict.fromkeys(["storage", "rounding", "backend", "convention"], ("other", None)),
     "momentum": (1.5, *NEGATIVE_OR_NOT_FINITE),
-    "mu_dtype": (jnp.int8, bool, "half a float"),
-    "nu_dtype": (jnp.int32, jnp.float16),
+    "mu_dtype": (jnp.int8, bool, "half a float", "float8_e4m3fn", "float8_e5m2"),
+    "nu_dtype": (jnp.int32, jnp.float16, "float8_e8m0fnu"),
 }
 
 
@@ -65,6 +67,8 @@ def test_a_schedule_must_give_one_number():
         ("adam", {"mu_dtype": bf16}, "mu_dtype"),
         ("adam", {"nu_dtype": bf16}, "nu_dtype"),
         ("adam", {"b2": 0.999999}, "b2=0.999999"),
+        ("adam", {"b1": 0.99}, "b1=0.99"),
+        ("adopt", {"clip_value_fn": 1e6}, "clip_value_fn=1000000"),
         ("adam", {"b1": 0.95, "b2": 0.9}, "b1=0.95 and b2=0.9"),
         ("adamax", {"b1": 0.92, "b2": 0.9}, "b1=0.92 and b2=0.9"),
         ("adopt", {"use_clipping": False}, "use_clipping"),

@@ -9,7 +9,18 @@ import numpy as np
 import optax
 import pytest
 import reference
-from support import OPTIMIZERS, STORAGES, assert_same_bits, bf16, loop, make, noise, scan, wide
+from support import (
+    OPTIMIZERS,
+    STORAGES,
+    assert_same_bits,
+    bf16,
+    errors,
+    loop,
+    make,
+    noise,
+    scan,
+    wide,
+)
 
 import adam_jax
 
@@ -60,7 +71,7 @@ def test_the_learning_rate_defaults_to_the_papers(name):
     ("name", "options"),
     [(name, {}) for name in TWINS]
     + [
-        ("adam", {"learning_rate": None, "eps_root": 0.1}),
+        ("adam", {"eps_root": 0.1}),
         ("adamw", {"learning_rate": schedule, "weight_decay": schedule, "mask": True}),
         ("adamw", {"weight_decay": 0.5, "mask": lambda _: False}),
         ("amsgrad", {"bias_correction_mu": False}),
@@ -113,15 +124,17 @@ def test_optaxs_wrappers_work_around_ours(wrapper):
     if wrapper == "apply_if_finite":
         grads["a"][3, 0] = np.nan
     want, want_state = scan(wrap(optax.adamw(schedule, b2=0.9, weight_decay=0.1)), grads, TREE)
-    for storage, atol in (("float", 1e-6), ("packed", 0.03)):
+    for storage, most in (("float", 1e-5), ("packed", 0.3)):
         tx = wrap(adam_jax.adamw(schedule, b2=0.9, weight_decay=0.1, storage=storage))
         got, state = scan(tx, grads, TREE)
-        chex.assert_trees_all_close(got, want, rtol=0, atol=atol)
         steps = {"MultiSteps": 4, "apply_if_finite": 11}.get(wrapper, 12)
         assert adam_jax.step_count(state) == steps
         assert adam_jax.learning_rate(tx, state) == pytest.approx(schedule(steps))
-        true = adam_jax.moments(want_state)
-        chex.assert_trees_all_close(adam_jax.moments(state), true, rtol=15 * atol, atol=15 * atol)
+        pairs = (got, adam_jax.moments(state)), (want, adam_jax.moments(want_state))
+        for x, true in zip(*map(jax.tree.leaves, pairs), strict=True):
+            # Noise is bounded in norm, and the part along the true values more tightly.
+            assert errors([x], [true]) < most
+            assert np.sum(x * true) / np.sum(true**2) == pytest.approx(1, abs=most / 4)
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from support import OPTIMIZERS, UNPACKABLE, bf16, loop, make, noise, options, scan
+from support import OPTIMIZERS, UNPACKABLE, bf16, loop, make, noise, options, scan, wide
 
 import adam_jax
 
@@ -45,7 +45,7 @@ def mean_steps(name, backend, weights, b1, b2):
 
 @pytest.mark.parametrize(
     ("name", "backend", "b1", "b2"),
-    [("adam", "xla", *b) for b in [(0.9, 0.95), (0.999, 0.999), (0.9, 0.99999), (0, 0)]]
+    [("adam", "xla", *b) for b in [(0.9, 0.95), (0.98, 0.98), (0.9, 0.99999), (0, 0)]]
     + [
         (name, backend, *b)
         for name, backend in [
@@ -65,8 +65,85 @@ def test_the_mean_step_stays_within_5_percent_of_float64(name, backend, b1, b2):
     # How far the weights went along the true steps. Signs would otherwise cancel in a noisy run.
     along, distance = (got * np.sign(want.update)).sum(0), np.abs(want.update).sum(0)
     for history, x, y in zip(HISTORIES, along, distance, strict=True):
-        # Yogi starts from v = 1e-6, so at g = 1e-12 its whole run comes to 1e-5 of one step.
-        assert x == pytest.approx(y, rel=0.05, abs=1e-4), history
+        if name == "yogi" and history.endswith("1e-12"):
+            continue  # The next test has enough weights for these.
+        assert x / y == pytest.approx(1, abs=0.05), history
+
+
+def test_yogi_keeps_a_gradient_far_below_its_first_nu():
+    # mu is a small part of its smallest code, so few weights move at a step, by far more.
+    tx, g = adam_jax.yogi(1.0, eps=1e-16, storage="packed"), np.full((200, 1), 1e-7, "f")
+    w = np.ones(2**15, np.float32)
+    got = wide(scan(tx, g * w, w)[0]).mean(1)
+    want = reference.run("yogi", g, learning_rate=1.0, eps=1e-16).update
+    assert got.sum() / want.sum() == pytest.approx(1, abs=0.05)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def shrinking(name, storage, width, sparse, b2, shrink, share):
+    """Returns the mean of each 500 steps, for noisy gradients that shrink."""
+    tx, w = make(name, learning_rate=1.0, b2=b2, storage=storage), jnp.zeros((2048 // width, width))
+
+    def body(state, t):
+        keys = jax.random.split(jax.random.key(t, impl="rbg"))
+        g = (0.5 + jax.random.normal(keys[0], w.shape)) / jnp.where(t < 1000, 1, shrink)
+        rows = jnp.where(jax.random.uniform(keys[1], (len(w),)) < share, jnp.arange(len(w)), -1)
+        moved, state = adam_jax.step(tx, w, adam_jax.Rows(rows, g) if sparse else g, state)
+        return state, moved.mean()
+
+    return jax.lax.scan(body, tx.init(w), jnp.arange(12_000))[1].reshape(-1, 500).mean(1)
+
+
+@pytest.mark.parametrize(
+    ("name", "width", "sparse", "b2", "shrink", "share", "most"),
+    [
+        ("adam", 64, False, 0.999, 10, 1, 0.03),
+        ("adam", 64, False, 0.95, 10, 1, 0.02),
+        ("adam", 64, True, 0.999, 100, 1, 0.05),
+        ("adam", 64, True, 0.99, 100, 0.1, 0.05),
+        ("adamax", 64, True, 0.999, 100, 1, 0.05),
+        ("adam", 1, True, 0.999, 100, 1, 0.07),
+    ],
+)
+def test_steps_follow_gradients_that_shrink(name, width, sparse, b2, shrink, share, most):
+    got, want = (shrinking(name, s, width, sparse, b2, shrink, share) for s in ("packed", "float"))
+    np.testing.assert_allclose(got, want, rtol=most)
+    assert np.mean(got / want) == pytest.approx(1, abs=0.02)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def descend(name, storage, b1, b2):
+    """Returns the loss of a noisy quadratic after 300 steps."""
+    tx = make(name, learning_rate=0.03, b1=b1, b2=b2, storage=storage)
+
+    def body(carry, x):
+        return adam_jax.step(tx, carry[0], carry[0] - x, carry[1]), None
+
+    w = jnp.ones(1024)
+    return jnp.mean(jax.lax.scan(body, (w, tx.init(w)), noise(300, 1024))[0][0] ** 2)
+
+
+@pytest.mark.parametrize("name", ["adam", "adamax"])
+def test_traced_rates_that_packing_cannot_hold_give_nan(name):
+    b1, b2 = np.float32([[0.9, 0.99], [0.99, 0.9], [0.95, 0.8], [0.99, 0.999], [0.9, 0.999999]]).T
+    got, want = (jax.vmap(functools.partial(descend, name, s))(b1, b2) for s in ("packed", "float"))
+    assert got[0] == pytest.approx(want[0], rel=0.15)
+    assert np.isnan(got[1:]).all() and np.isfinite(want).all()
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_schedule_may_pass_through_such_rates(sparse):
+    def moved(storage):
+        tx, w = adam_jax.adam(1.0, b2=lambda t: 1 - (t + 1.0) ** -0.8, storage=storage), 0 * g[0]
+
+        def body(carry, g):
+            g = adam_jax.Rows(jnp.arange(8), g) if sparse else g
+            return adam_jax.step(tx, carry[0], g, carry[1]), None
+
+        return jax.lax.scan(body, (w, tx.init(w)), g)[0][0].mean()
+
+    g = 1 + noise(100, 8, 128)
+    assert moved("packed") == pytest.approx(moved("float"), rel=0.03)
 
 
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name not in UNPACKABLE])

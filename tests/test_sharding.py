@@ -14,7 +14,7 @@ import pytest
 import two_processes
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import RULES, STORAGES, UNPACKABLE, assert_same_bits, bf16, make, noise
+from support import RULES, STORAGES, UNPACKABLE, assert_same_bits, bf16, make, noise, wide
 
 import adam_jax
 
@@ -142,13 +142,53 @@ def test_shard_map(storage, spec):
     mapped = jax.shard_map(train, mesh=mesh, in_specs=spec, out_specs=(spec, specs))
     compiled = jax.jit(mapped).lower(W, G).compile()
     assert not COLLECTIVE.search(compiled.as_text())
-    if spec[0] is not None:
-        assert_same_bits(compiled(W, G), jax.jit(train)(W, G))
-    else:
-        # shard_map hides which axis was split. Equal shards must still get bits of their own.
-        same = np.tile(W[:, :4], 4), np.tile(G[:, :4], 4)
-        shards = np.split(np.asarray(compiled(*same)[1][0].codes_v1), 4, axis=1)
-        assert len({shard.tobytes() for shard in shards}) == 4
+    # Each shard is stepped as it would be by itself.
+    got, axis = compiled(W, G), int(spec[0] is None)
+    for i, (w, g) in enumerate(zip(np.split(W, 4, axis), np.split(G, 4, axis), strict=True)):
+        assert_same_bits(np.split(np.asarray(got[0]), 4, axis)[i], jax.jit(train)(w, g)[0])
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("where", ["before", "inside"])
+@pytest.mark.parametrize(("dtype", "storage"), [(bf16, "float"), (np.float32, "packed")])
+def test_a_copy_of_the_weights_on_each_device_stays_equal(dtype, storage, where, check_vma):
+    def mean(g, _=None):
+        return jax.lax.pmean(g, ("x", "y"))
+
+    tx, spec = adam_jax.adamw(0.01, storage=storage), P(("x", "y"))
+    if where == "inside":
+        tx = optax.chain(optax.stateless(mean), tx, optax.scale(0.5))
+
+    @jax.jit
+    @jax.shard_map(mesh=mesh_of(AxisType.Auto), in_specs=spec, out_specs=spec, check_vma=check_vma)
+    def train(w, data):
+        def body(carry, x):
+            g = carry[0] - x
+            return adam_jax.step(tx, carry[0], g if where == "inside" else mean(g), carry[1]), None
+
+        return jax.lax.scan(body, (w, tx.init(w)), data[0, :, None])[0][0]
+
+    start = np.tile(W.astype(dtype), (4, 1, 1))
+    copies = np.asarray(train(start, noise(4, 200, *W.shape).astype(dtype)))
+    assert np.abs(wide(copies)).mean() < 0.7 * np.abs(wide(start)).mean()
+    assert len({copy.tobytes() for copy in copies}) == 1
+
+
+@pytest.mark.parametrize("storage", SETTINGS)
+def test_weights_and_state_in_host_memory(storage):
+    host = NamedSharding(mesh_of(AxisType.Auto), P("x"), memory_kind="pinned_host")
+    tx, w = adam_jax.yogi(**SETTINGS[storage]), jax.device_put(W, host)
+    for fresh in (tx.init(w), jax.jit(tx.init)(w)):
+        assert_same_bits(fresh, tx.init(W))
+        assert {x.addressable_shards[0].data.shape for x in per_weight(fresh)} == {(4, 16)}
+    state = alone(tx)[1]
+    moved = jax.device_put(
+        state, jax.tree.map(lambda x: host.update(spec=P(*"x"[: x.ndim // 2])), state)
+    )
+    assert_same_bits(adam_jax.moments(moved), adam_jax.moments(state))
+    for other in (adam_jax.yogi(), adam_jax.yogi(storage="packed")):
+        want = adam_jax.convert_state(state, other, W)
+        assert_same_bits(adam_jax.convert_state(moved, other, w), want)
 
 
 def test_replicas_in_shard_map_round_alike():

@@ -118,6 +118,48 @@ def test_indices_mean_what_they_do_in_a_lookup(step):
     np.testing.assert_allclose(run(step, tx, vector, [Rows(1, 1.0)])[0], [0, -1, 0, 0], rtol=1e-6)
 
 
+@pytest.mark.parametrize(
+    "indices",
+    [np.uint32([2**32 - 2, 2**31 + 1]), np.int64([2**32 + 1, 2 - 2**32]), np.uint8([254, 255])],
+    ids=lambda x: x.dtype.name,
+)
+def test_an_index_far_outside_does_not_wrap_into_the_table(step, indices):
+    with jax.enable_x64(indices.dtype == np.int64):
+        grad = Rows(np.append(indices, indices.dtype.type(0)), np.ones(3, np.float32))
+        table, _ = run(step, adam_jax.adam(1.0), jnp.zeros(4, "float32"), [grad])
+    np.testing.assert_allclose(table, [-1, 0, 0, 0], rtol=1e-6)
+
+
+def test_a_packed_row_that_is_first_touched_late():
+    tx, table = adam_jax.adamnc(1.0, storage="packed"), jnp.zeros((3, 4096))
+
+    def body(t, carry):
+        row = jnp.where(t == 0, 2, t // 10_000)
+        return adam_jax.step(tx, table, Rows(row, jnp.ones(4096)), carry[1])
+
+    moved, state = jax.lax.fori_loop(0, 10_001, body, (table, tx.init(table)))
+    assert moved[1].mean() == pytest.approx(-10, rel=0.03)
+    # The range of mu has grown many times since row 2 was touched.
+    assert adam_jax.moments(state)[0][2].mean() == pytest.approx(0.1, rel=0.03)
+
+
+@pytest.mark.parametrize("name", ["adam", "adamax", "adopt"])
+def test_a_packed_state_of_zeros_is_a_fresh_one(step, name):
+    tx = getattr(adam_jax, name)(0.1, storage="packed")
+    zeros = jax.tree.map(jnp.zeros_like, tx.init(TABLE))
+    for grads in ([rows(0), rows(1)], [TABLE, TABLE]):
+        table, state = TABLE, zeros
+        for g in grads:
+            table, state = step(tx, table, g, state)
+        chex.assert_trees_all_close((table, state), run(step, tx, TABLE, grads), rtol=1e-6)
+
+
+def test_a_packed_column_without_a_gradient_never_moves(step):
+    grads = [Rows(np.arange(HEIGHT), g * [0, 1, 0, 1]) for g in noise(40, HEIGHT, WIDTH)]
+    table, _ = run(step, adam_jax.adam(0.1, b2=0.9, eps=0.0, storage="packed"), TABLE, grads)
+    np.testing.assert_array_equal(table != TABLE, np.tile([0, 1, 0, 1], (HEIGHT, 1)))
+
+
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_sharded_table_and_batch(step, kind):
     tx, grad = adam_jax.adam(0.1, storage="packed"), rows(0)

@@ -1,0 +1,171 @@
+"""Rounding 16-bit weights last, after a transformation that knows nothing of it.
+
+The transformation is shown those weights, their gradients and its state for them as float32. No
+link then rounds, or loses a small update. Afterwards the weights and the state are rounded once.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+
+from adam_jax import _protocol, _rounding, _validate, _weights
+from adam_jax._optimizer import roundings
+from adam_jax._rounding import is_narrow
+from adam_jax._state import CompensationState, is_trained, reshard
+from adam_jax._tracing import is_traced
+
+Seeds = dict[str, Array]
+
+
+def _is_narrow(x: Any) -> bool:
+    return hasattr(x, "dtype") and is_narrow(x.dtype)
+
+
+def _is_residual(node: Any) -> bool:
+    return isinstance(node, CompensationState)
+
+
+def _by_path(tree: Any) -> dict[Any, Any]:
+    return dict(jax.tree.leaves_with_path(tree))
+
+
+def _widened(x: Any) -> Any:
+    return x.astype(jnp.float32) if _is_narrow(x) else x
+
+
+def is_needed(params: Any) -> bool:
+    dtypes = {getattr(x, "dtype", None) for x in jax.tree.leaves(params)}
+    return any(dtype is not None and is_narrow(dtype) for dtype in dtypes)
+
+
+def survey(tx: Any, params: Any) -> tuple[set[Any], list[dict[Any, str]]]:
+    """Runs ``tx.init`` on float32 outlines of the weights, to learn two things.
+
+    Returns the paths at which the state is then float32, and for each optimizer of ours in ``tx``
+    that rounds, its ``rounding`` at the path of each weight that it is given.
+    """
+    arrays = {path: x for path, x in _by_path(params).items() if hasattr(x, "dtype")}
+    wide, chosen = set(), []
+
+    def init(*values: Any) -> None:
+        given = dict(zip(arrays, map(_widened, values), strict=True))
+        seen: list[tuple[str, Any]] = []
+        token = roundings.set(seen)
+        try:
+            state = tx.init(jax.tree.map_with_path(given.get, params))
+        finally:
+            roundings.reset(token)
+        wide.update(p for p, x in _by_path(state).items() if getattr(x, "dtype", 0) == jnp.float32)
+        paths = {id(x): path for path, x in given.items()}
+        for rounding, weights in seen:
+            chosen.append({paths.get(id(x)): rounding for x in jax.tree.leaves(weights)})
+
+    jax.eval_shape(init, *arrays.values())
+    return wide, chosen
+
+
+def _clock(state: Any) -> Array:
+    """Returns a number that changes from step to step if any count in ``state`` does."""
+    clock = jnp.zeros((), jnp.int32)
+    for x in jax.tree.leaves(state):
+        if getattr(x, "shape", None) == () and jnp.issubdtype(x.dtype, jnp.integer):
+            clock = 31 * clock + x.astype(jnp.int32)
+    return clock
+
+
+def _is_local(update: Any, grads: Any) -> bool:
+    """Whether this keeps to one replica. If not, equal weights may get unequal gradients."""
+    if not any(map(is_traced, jax.tree.leaves(grads))):
+        return True
+    # A collective, such as `pmean`, shows as an effect.
+    return not jax.make_jaxpr(lambda: update() and None)().effects
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _narrowed(dtype: Any, x: Array, seeds: Seeds, leaf: Any) -> Array:
+    x = x.astype(jnp.float32)
+    rounded = _rounding.round_stochastically(x, dtype, _rounding.noise_for(x, seeds, leaf), "nu")
+    return _rounding.exact_cast(rounded, dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _moved(
+    rounding: str, applies: bool, dtype: Any, arrays: list[Any], seeds: Seeds, leaf: Any
+) -> tuple[Array, Any]:
+    weight, update, grad, residual = (x if x is None else reshard(x, arrays[0]) for x in arrays)
+    noise = _rounding.noise_for(update, seeds, leaf)
+    if grad is not None:
+        # Adam's first update is the same whatever the gradient's size.
+        noise = _rounding.Noise(_rounding.scramble(noise.mixed(grad).hashed))
+    moved = _weights.move(rounding, weight, update, residual, noise, dtype)
+    residual = None if residual is None else reshard(moved.residual, arrays[3])
+    return moved.weight if applies else reshard(moved.update, arrays[1]), residual
+
+
+def run(
+    tx: Any, grads: Any, state: Any, params: Any, extra: dict[str, Any], applies: bool
+) -> tuple[Any, Any]:
+    """Returns the new weights if ``applies``, and otherwise the updates; and the new state."""
+    weights, given, old = _by_path(params), _by_path(grads), _by_path(state)
+    wide, surveyed = survey(tx, params)
+    chosen = {path: rounding for each in surveyed for path, rounding in each.items()}
+    held = {path: i for i, (path, x) in enumerate(old.items()) if path in wide and _is_narrow(x)}
+    # Beside a wider weight, a 16-bit gradient stays: it names the dtype of the update.
+    update = functools.partial(
+        _protocol.update,
+        tx,
+        jax.tree.map_with_path(
+            lambda p, g: _widened(g) if _is_narrow(weights.get(p, g)) else g, grads
+        ),
+        jax.tree.map_with_path(lambda p, x: _widened(x) if p in held else x, state),
+        jax.tree.map(_widened, params),
+        **jax.tree.map(_widened, extra),
+    )
+    (updates, new), is_local = update(), _is_local(update, grads)
+    seeds = _rounding.leaf_seeds(_clock(state), len(weights) + len(old))
+
+    # Within its part of the state, a residual stands at its weight's own path.
+    parts = [x for x in jax.tree.leaves_with_path(state, _is_residual) if _is_residual(x[1])]
+    residuals = {p[1:]: (*at, *p) for at, part in parts for p in _by_path(part)}
+    made, kept = {}, {}
+    for leaf, (path, u) in enumerate(_by_path(updates).items()):
+        if not _is_narrow(weight := weights.get(path)):
+            continue
+        # With optax.lookahead, a weight's path is its gradient's behind `fast` or `slow`.
+        grad = given.get(path, given.get(path[1:]))
+        grad = grad if is_trained(grad) and jnp.shape(grad) == weight.shape else None
+        rounding, residual = chosen.get(path, "stochastic"), None
+        if rounding == "compensated" and path in residuals:
+            residual = old[residuals[path]]
+        u, name = jnp.asarray(u), jax.tree_util.keystr(path)
+        _validate.leaf(name, u, weight, {"residual": residual} if rounding == "compensated" else {})
+        dtype = weight.dtype if grad is None else jnp.result_type(grad)
+        arrays = [weight, u, grad if is_local else None, residual]
+        made[path], residual = _moved(rounding, applies, dtype, arrays, seeds, leaf)
+        if residual is not None:
+            kept[residuals[path]] = residual
+
+    def stored(path: Any, x: Any) -> Any:
+        if path in held:
+            return _narrowed(old[path].dtype, x, seeds, len(weights) + held[path])
+        return kept.get(path, x)
+
+    new = jax.tree.map_with_path(stored, new)
+    if applies:
+        rest = jax.tree.map_with_path(lambda path, u: None if path in made else u, updates)
+        updates = apply(params, rest)
+    return jax.tree.map_with_path(made.get, updates), new
+
+
+def apply(params: Any, updates: Any) -> Any:
+    """As ``optax.apply_updates``, where None is no update."""
+    return jax.tree.map(
+        lambda u, p: p if u is None else optax.apply_updates(p, u),
+        updates,
+        params,
+        is_leaf=lambda u: u is None,
+    )
