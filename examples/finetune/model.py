@@ -15,6 +15,15 @@ import safetensors.numpy
 
 CONFIG, TOKENIZER, WEIGHTS = "config.json", "tokenizer.json", "model.safetensors"
 Params = dict[str, jax.Array]
+# The values of GPT-2's options that `logits` implements. The first is the default.
+IMPLEMENTED = {
+    "activation_function": ["gelu_new", "gelu_fast", "gelu_pytorch_tanh"],
+    "scale_attn_weights": [True],
+    "scale_attn_by_inverse_layer_idx": [False],
+    "tie_word_embeddings": [True],
+    "add_cross_attention": [False],
+    "pruned_heads": [{}],
+}
 
 
 class Config(NamedTuple):
@@ -38,6 +47,12 @@ def read_config(folder: Path) -> Config:
     config = json.loads((folder / CONFIG).read_bytes())
     if (kind := config.get("model_type")) != "gpt2":
         raise ValueError(f"{folder} holds a model of type {kind}. Pass a GPT-2 model as --model.")
+    for name, values in IMPLEMENTED.items():
+        if config.get(name, values[0]) not in values:
+            raise ValueError(
+                f"{folder} has {name}={config[name]!r}, which this example does not implement. "
+                f"Pass a --model with {name}={values[0]!r}."
+            )
     return Config(*(config[name] for name in Config._fields))
 
 

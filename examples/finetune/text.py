@@ -22,8 +22,10 @@ def read_text(path: Path, encoding: str = "utf-8") -> str:
 
 
 def tokenize(text: str, tokenizer: Path) -> np.ndarray:
-    encoder = tokenizers.Tokenizer.from_file(str(tokenizer)).compile()
-    return np.array(encoder.encode(text).ids, np.int32)
+    encoder = tokenizers.Tokenizer.from_file(str(tokenizer))
+    # The file keeps the settings that it was last used with.
+    encoder.truncation = encoder.padding = None
+    return np.array(encoder.compile().encode(text).ids, np.int32)
 
 
 def split(tokens: np.ndarray, length: int, held_out: int) -> tuple[np.ndarray, np.ndarray]:

@@ -14,6 +14,7 @@ import numpy as np
 import optax
 import pytest
 import safetensors.numpy
+import tokenizers
 from support import noise
 
 with warnings.catch_warnings():
@@ -176,6 +177,38 @@ def test_bad_input_gets_a_message(tiny, tmp_path, capsys, data, options, message
     with pytest.raises(SystemExit):
         main([str(tmp_path / "text"), *arguments(tiny, tmp_path, *options.split())[1:]])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "setting"),
+    [("truncation", tokenizers.Truncation(100)), ("padding", tokenizers.Padding(length=1000))],
+)
+def test_a_saved_tokenizers_settings_do_not_change_the_text(tiny, tmp_path, name, setting):
+    saved = tokenizers.Tokenizer.from_file(str(tiny / model.TOKENIZER))
+    setattr(saved, name, setting)
+    saved.save(str(tmp_path / model.TOKENIZER))
+    assert text.tokenize(TEXT, tmp_path / model.TOKENIZER).tolist() == list(range(1, 9)) * 60
+
+
+@pytest.mark.parametrize(
+    ("name", "implemented", "other"),
+    [
+        ("activation_function", "gelu_new", "relu"),
+        ("activation_function", "gelu_pytorch_tanh", "gelu"),
+        ("scale_attn_weights", True, False),
+        ("scale_attn_by_inverse_layer_idx", False, True),
+        ("tie_word_embeddings", True, False),
+        ("add_cross_attention", False, True),
+        ("pruned_heads", {}, {"0": [1]}),
+    ],
+)
+def test_another_kind_of_gpt2_is_refused_by_name(tiny, tmp_path, name, implemented, other):
+    config = json.loads((tiny / model.CONFIG).read_text())
+    (tmp_path / model.CONFIG).write_text(json.dumps(config | {name: implemented}))
+    assert model.read_config(tmp_path) == model.read_config(tiny)
+    (tmp_path / model.CONFIG).write_text(json.dumps(config | {name: other}))
+    with pytest.raises(ValueError, match=f"has {name}=.* does not implement"):
+        model.read_config(tmp_path)
 
 
 def test_each_epoch_shows_every_training_window_once():
