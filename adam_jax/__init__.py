@@ -20,7 +20,8 @@ from adam_jax._links import (
 )
 from adam_jax._masks import mask
 from adam_jax._packed import PackedAdamaxState, PackedAdoptState, PackedState
-from adam_jax._pytorch import from_pytorch, to_pytorch
+from adam_jax._pytorch import from_pytorch
+from adam_jax._pytorch_export import to_pytorch
 from adam_jax._rows import Rows
 from adam_jax._scale_by import (
     scale_by_adam,

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from adam_jax import _packed, _state
-from adam_jax._optimizer import Optimizer, locating
+from adam_jax import _neighbours, _packed, _state
+from adam_jax._neighbours import Link, Place
+from adam_jax._optimizer import Optimizer
 from adam_jax._rounding import is_narrow
 
 
@@ -75,72 +76,103 @@ def step_count(state: Any) -> jax.Array:
     return jax.tree.leaves(found.count)[0]
 
 
-def _locate(tx: Any) -> tuple[Any, type]:
-    """Returns the outline of ``tx``'s state, and the class that stands for the weights in it.
-
-    In the outline, each of our optimizers stands in its state's place.
-    """
-    outline = []
-
-    def init(stand_in: Any) -> tuple:
-        outline.append((tx.init(stand_in), type(stand_in)))
-        return ()
-
-    token = locating.set(True)
-    try:
-        # This hands `init` the one stand-in for the weights that Optax's masks accept.
-        optax.tree_map_params(init, lambda x: x, ())
-    except Exception as error:
-        raise ValueError(
-            f"Cannot look inside tx, because its init needs the real weights ({error!r}). "
-            "Pass the adam_jax optimizer itself, with its part of the state."
-        ) from error
-    finally:
-        locating.reset(token)
-    return outline[0]
-
-
 def learning_rate(tx: Any, state: Any) -> jax.Array:
     """Returns the learning rate that ``tx``'s next step will use.
 
-    The optimizer may be inside a chain or a wrapper. Under ``inject_hyperparams`` this is the
-    value in the state, which for a schedule is that of the latest step.
+    The optimizer may be inside a chain or a wrapper. Its rate is multiplied by the factors of later
+    links, and it is an error (under ``jit``, NaN) if one cannot be read. Under
+    ``inject_hyperparams`` the rate is the value in the state, which for a schedule is that of the
+    latest step.
 
-    >>> tx = optax.chain(optax.clip(1.0), adam_jax.adam(optax.linear_schedule(1.0, 0.0, 4)))
+    >>> schedule = optax.scale_by_schedule(optax.linear_schedule(1.0, 0.0, 4))
+    >>> tx = adam_jax.chain(optax.clip(1.0), adam_jax.adam(2.0), schedule)
     >>> print(adam_jax.learning_rate(tx, tx.update(1.0, tx.init(0.0))[1]))
-    0.75
+    1.5
     """
-
-    def is_injected(x: Any) -> bool:
-        return isinstance(x, optax.InjectStatefulHyperparamsState)
-
-    def rated(node: Any) -> bool:
-        found = _find(node, lambda x: isinstance(x, Optimizer))
-        return any("learning_rate" in optimizer.numbers for _, optimizer in found)
-
-    tree: Any
-    outline, weights = _locate(tx)
-    nodes, tree = jax.tree.flatten_with_path(
-        outline, is_leaf=lambda x: is_injected(x) or isinstance(x, weights)
-    )
-    try:
-        parts = tree.flatten_up_to(state)
-    except ValueError as error:
-        raise ValueError(f"state does not belong to tx. Pass the state it made. {error}") from error
-    found = [(p, (x, part)) for (p, x), part in zip(nodes, parts, strict=True) if rated(x)]
+    found = [
+        place
+        for place in _neighbours.places(tx, state)
+        if _has_rate(place.link)
+        and not any(_has_rate(x) for x in place.before if _is_factor(place))
+    ]
     if not found:
         raise ValueError(
             "tx holds no adam_jax learning rate, and Optax's links do not show theirs. "
             "Use an adam_jax optimizer, or end the chain with adam_jax.scale_by_step_size."
         )
-    node, part = _only(found, "learning rate", "Pass one optimizer and its own state.")
-    if is_injected(node):
-        for name in ("learning_rate", "step_size"):
-            if name in part.hyperparams:
-                return jax.tree.leaves(part.hyperparams[name])[0]
-        raise ValueError(
-            "The optimizer is rebuilt at each step by inject_hyperparams, from "
-            f"{sorted(part.hyperparams)}. Name the argument learning_rate, or read it there."
-        )
-    counts = {name: jax.tree.leaves(x)[0] for name, x in node.split(part)[2].items()}
-    return jnp.asarray(node.values(counts)["learning_rate"], float)
+    several = (
+        f"state holds more than one learning rate: at {', '.join(p.link.where for p in found)}. "
+        "Pass one optimizer and its own state."
+    )
+    # Optimizers under one inject_hyperparams can share its rate.
+    if len({(place.link.injection or place.link).where for place in found}) > 1:
+        raise ValueError(several)
+    factors = jnp.concatenate([jnp.ravel(_factors(place)) for place in found])
+    factor = factors[jnp.argmax(jnp.abs(factors))]
+    # A leaf with a factor of 0 is frozen.
+    alike = jnp.all((factors == factor) | (factors == 0))
+    factor = _checked(factor, alike, f"The links scale the leaves differently, so {several}")
+    rates = [_own_rate(place.link) for place in found]
+    return jnp.asarray(jnp.max(jnp.array(rates, float)) * factor, float)
+
+
+def _has_rate(link: Link) -> bool:
+    return isinstance(link.outline, Optimizer) and "learning_rate" in link.outline.numbers
+
+
+def _is_factor(place: Place) -> bool:
+    return not place.link.outline.plan.program.rule.slots
+
+
+def _checked(value: Any, is_right: Any, message: str) -> Any:
+    try:
+        if is_right:
+            return value
+    except jax.errors.TracerBoolConversionError:
+        return jnp.where(is_right, value, jnp.nan)
+    raise ValueError(message)
+
+
+def _own_rate(link: Link) -> Any:
+    if link.injection is None:
+        return _neighbours.numbers(link)["learning_rate"]
+    first, now = link.injection.outline.hyperparams, link.injection.state.hyperparams
+    name = "learning_rate" if "learning_rate" in now else "step_size"
+    given = link.outline.numbers["learning_rate"]
+    is_passed = name in now and not callable(given) and first[name] == given
+    return _checked(
+        jax.tree.leaves(now.get(name, 0.0))[0],
+        is_passed,
+        f"The optimizer is rebuilt at each step by inject_hyperparams, from {sorted(now)}. "
+        "Name the argument learning_rate and pass it on unchanged, or read it there.",
+    )
+
+
+def _factors(place: Place) -> Any:
+    """Returns what the other links multiply the rate by, for each leaf."""
+    weights = _neighbours.weights_like([link.state for link in (*place.before, place.link)])
+    factors: Any = 1.0
+    for link in place.changed_by:
+        if isinstance(link.outline, optax.contrib.MechanicState):
+            raise ValueError(unreadable(link))
+    for link in place.after:
+        effect = _neighbours.effect(link, weights)
+        factors *= _checked(effect.factor, effect.holds, unreadable(link))
+    # Between the moments and a rate of its own, a link that is no factor shapes the direction.
+    for link in reversed(place.before if _is_factor(place) else ()):
+        if _find(link.state, _state.holds_moments):
+            break
+        effect = _neighbours.effect(link, weights)
+        if isinstance(link.outline, optax.ScaleByScheduleState):
+            factors *= _checked(effect.factor, effect.holds, unreadable(link))
+        else:
+            factors *= jnp.where(effect.holds, effect.factor, 1)
+    return factors
+
+
+def unreadable(link: Link) -> str:
+    show = "join the links with adam_jax.chain, outside Optax's wrappers and inject_hyperparams"
+    return (
+        f"Cannot tell by how much {link} scales the learning rate. Put its factor into the "
+        f"optimizer's learning_rate, or {show if link.tx is None else 'leave it out'}."
+    )

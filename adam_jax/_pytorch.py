@@ -1,22 +1,19 @@
-"""Moving a run from and to PyTorch's Adam and AdamW, without importing torch."""
+"""Moving a run from PyTorch's Adam and AdamW, without importing torch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
-from adam_jax import _inspect, _masks, _rules, _state
+from adam_jax import _masks, _state
 from adam_jax._adam import adam, adamw
 from adam_jax._build import amsgrad_rule, build
 from adam_jax._convert import convert_state
-from adam_jax._optimizer import Optimizer
-from adam_jax._pytorch_names import Entry, Names, Transposed, pair_up
+from adam_jax._pytorch_names import SLOTS, Entry, Names, Transposed, pair_up
 from adam_jax._step import chain
 
-_SLOTS = {"mu": "exp_avg", "nu": "exp_avg_sq", "nu_max": "max_exp_avg_sq"}
 _LAYOUT = ("storage", "mu_dtype", "nu_dtype")
 
 
@@ -30,8 +27,30 @@ def _is_decoupled(group: Mapping[str, Any], decoupled: bool | None) -> bool:
     return bool(decoupled)
 
 
+def _rates(groups: list[Any], entries: list[Entry], given: Any) -> list[Any]:
+    """Returns each group's learning rate."""
+    if given is None:
+        return [float(group["lr"]) for group in groups]
+    if isinstance(given, list | tuple):
+        if len(given) != len(groups):
+            raise ValueError(
+                f"learning_rate has {len(given)} entries for {len(groups)} groups. Pass one for "
+                "each, in the order of param_groups."
+            )
+        return list(given)
+    for key in "initial_lr", "lr":
+        found = {entry.group: float(groups[entry.group].get(key, 0)) for entry in entries}
+        if len(set(found.values())) > 1:
+            raise ValueError(
+                f"learning_rate would give all groups one rate, but their {key} is "
+                f"{_masks.some(found.values())}. Pass a list, with a rate or schedule for each."
+            )
+    return [given] * len(groups)
+
+
 def _build(settings: dict[str, Any], decay: float, mask: Any, options: dict[str, Any]) -> Any:
-    arguments = {name: settings[name] for name in ("learning_rate", "b1", "b2", "eps")} | options
+    arguments = {name: settings[name] for name in ("b1", "b2", "eps")} | options
+    arguments["learning_rate"] = settings["learning_rate"]
     links = [optax.scale(-1.0)] if settings["maximize"] else []
     if settings["decoupled"]:
         arguments = {"weight_decay": decay, "mask": mask} | arguments
@@ -46,15 +65,22 @@ def _build(settings: dict[str, Any], decay: float, mask: Any, options: dict[str,
 
 
 def _optimizer(
-    entries: list[Entry], params: Any, decoupled: bool | None, options: dict[str, Any]
+    groups: list[Any],
+    entries: list[Entry],
+    frozen: list[str],
+    decoupled: bool | None,
+    options: dict[str, Any],
 ) -> Any:
     """Returns one optimizer, or one for each set of groups that differ in more than no decay."""
     kinds: list[list[Any]] = []  # settings, decay
-    labels, decays = {}, {}
+    labels, decays = dict.fromkeys(frozen, "frozen"), {}
+    rates = _rates(groups, entries, options.get("learning_rate"))
     for entry in entries:
-        group = entry.group
+        group = groups[entry.group]
         settings = {
-            "learning_rate": float(group["lr"]),
+            "learning_rate": rates[entry.group],
+            # Under a scheduler, rates that are equal now need not stay so.
+            "initial_lr": float(group.get("initial_lr", 0)),
             "b1": float(group["betas"][0]),
             "b2": float(group["betas"][1]),
             "eps": float(group["eps"]),
@@ -74,18 +100,15 @@ def _optimizer(
             lambda path, _: values.get(_masks.path_name(path), default), tree
         )
 
-    if len(kinds) > 1 and "learning_rate" in options:
-        raise ValueError(
-            "learning_rate would replace the rate of every group, but the groups' settings differ. "
-            "Leave it out, or build the optimizer yourself and use adam_jax.convert_state."
-        )
     mask = by_path(decays, False) if len(set(decays.values())) > 1 else None
     parts = {str(i): _build(s, decay, mask, options) for i, (s, decay) in enumerate(kinds)}
+    if frozen:
+        parts["frozen"] = optax.set_to_zero()
     return parts["0"] if len(parts) == 1 else optax.partition(parts, by_path(labels, "0"))
 
 
-def _steps(entries: list[Entry], saved: Mapping[Any, Any]) -> int:
-    counts = {int(float(entry.read(saved, "step"))): entry.name for entry in entries}
+def _steps(entries: Iterable[Entry]) -> int:
+    counts = {int(float(entry.read("step"))): entry.name for entry in entries}
     if len(counts) > 1:
         found = _masks.some(f"{name} is at step {n}" for n, name in counts.items())
         raise ValueError(
@@ -95,7 +118,7 @@ def _steps(entries: list[Entry], saved: Mapping[Any, Any]) -> int:
 
 
 def from_pytorch(
-    state_dict: Mapping[str, Any],
+    state_dict: Any,
     params: Any,
     names: Names,
     transposed: Transposed = (),
@@ -106,14 +129,16 @@ def from_pytorch(
     """Returns ``(tx, state)`` that carry on from a PyTorch Adam's or AdamW's ``state_dict``.
 
     Args:
+        state_dict: Or the optimizer itself, whose weights then serve to check the pairing.
         params: The weights, already converted.
         names: From each PyTorch parameter's name to its path in ``params``, such as
-            ``"layer/kernel"``; or a list, if the two are the same. Unless the optimizer was given
-            ``named_parameters()``, the order has to be the optimizer's, group after group.
+            ``"layer/kernel"``; or a list, if the two are the same. If the ``state_dict`` has no
+            names, the order has to be the optimizer's, group after group.
         transposed: The names whose axes are reversed here; or from names to ``np.transpose``'s
             ``axes``, from PyTorch's layout to this one.
         decoupled: Whether the decay is AdamW's. Needed only if the ``state_dict`` does not say.
         options: Arguments of `adamw` to add or replace, such as ``storage`` or a schedule.
+            ``learning_rate`` may be a list, with a rate or a schedule for each group.
 
     >>> group = dict(lr=0.1, betas=(0.9, 0.999), eps=1e-8, weight_decay=0, amsgrad=False)
     >>> moments = dict(step=5, exp_avg=[0.5], exp_avg_sq=[0.25])
@@ -122,12 +147,12 @@ def from_pytorch(
     >>> print(adam_jax.step_count(state), adam_jax.moments(state)[0]["b"])
     5 [0.5]
     """
-    entries = pair_up(state_dict, params, names, transposed)
-    tx = _optimizer(entries, params, decoupled, options)
-    saved, by_path = state_dict["state"], {entry.path: entry for entry in entries}
-    if not saved:
+    groups, entries, frozen = pair_up(state_dict, params, names, transposed)
+    tx = _optimizer(groups, entries, frozen, decoupled, options)
+    by_path = {entry.path: entry for entry in entries if entry.saved}
+    if not by_path:
         return tx, tx.init(params)
-    steps = _steps(entries, saved)
+    steps = _steps(by_path.values())
     for name in ("b1", "b2"):
         if callable(options.get(name)):
             raise ValueError(f"{name} is a schedule, whose past PyTorch lacks. Pass a number.")
@@ -137,7 +162,7 @@ def from_pytorch(
             entry = by_path.get(_masks.path_name(path))
             if entry is None:
                 return zero
-            array = entry.load(saved, _SLOTS[slot]).astype(zero.dtype)
+            array = entry.load(SLOTS[slot]).astype(zero.dtype)
             return jax.device_put(array, zero.sharding if zero.committed else None)
 
         return jax.tree.map_with_path(load, zeros)
@@ -145,7 +170,7 @@ def from_pytorch(
     def fill(node: Any) -> Any:
         if not _state.holds_moments(node):
             return node
-        return node._replace(**{s: moment(s, getattr(node, s)) for s in _SLOTS if hasattr(node, s)})
+        return node._replace(**{s: moment(s, getattr(node, s)) for s in SLOTS if hasattr(node, s)})
 
     def advance(path: Any, x: Any) -> Any:
         # A schedule has a count of its own.
@@ -153,123 +178,7 @@ def from_pytorch(
         return jnp.full_like(x, steps) if is_count else x
 
     plain = {name: x for name, x in options.items() if name not in _LAYOUT}
-    state = _optimizer(entries, params, decoupled, plain).init(params)
+    state = _optimizer(groups, entries, frozen, decoupled, plain).init(params)
     state = jax.tree.map(fill, state, is_leaf=_state.holds_moments)
     state = jax.tree.map_with_path(advance, state)
     return tx, state if plain == options else convert_state(state, tx, params)
-
-
-def _check_has_twin(optimizer: Optimizer) -> None:
-    rule, numbers = optimizer.plan.program.rule, optimizer.numbers
-    reasons = {
-        f"is {rule}": rule not in (_rules.Adam(), _rules.AMSGrad(correct_before_max=False)),
-        "has no learning rate": "learning_rate" not in numbers,
-        "has no bias correction": len(optimizer.plan.corrected) < 2,
-        "has eps_root": numbers.get("eps_root"),
-        "has a trust ratio": optimizer.plan.program.trust,
-        "schedules b1 or b2": callable(numbers.get("b1")) or callable(numbers.get("b2")),
-    }
-    if found := [reason for reason, holds in reasons.items() if holds]:
-        raise ValueError(
-            f"The optimizer {found[0]}, which PyTorch's Adam cannot continue. Use adam, adamw or "
-            'amsgrad(convention="pytorch").'
-        )
-
-
-def _settings(optimizer: Optimizer, state: Any, params: Any) -> dict[str, dict[str, Any]]:
-    """Returns the hyperparameters of each weight that ``optimizer`` has moments for."""
-    _check_has_twin(optimizer)
-    _, moments, counts = optimizer.split(state)
-    values = optimizer.values(counts)
-    lr, decay = float(values["learning_rate"]), float(values.get("weight_decay", 0))
-    if optimizer.plan.independent_decay and decay:
-        if not lr:
-            raise ValueError("PyTorch cannot decay at a learning rate of 0. Convert a step later.")
-        decay /= lr
-    common = {"lr": lr, "betas": (values["b1"][0], values["b2"][0]), "eps": values["eps"]}
-    common["amsgrad"] = hasattr(moments, "nu_max")
-    mask = optimizer._mask(params, params)
-    decays = jax.tree.broadcast(True if mask is None else mask, params)
-    chosen = {_masks.path_name(path) for path, x in jax.tree.leaves_with_path(decays) if x}
-    return {
-        name: common | {"weight_decay": decay * (name in chosen)}
-        for name in (_masks.path_name(path) for path, _ in jax.tree.leaves_with_path(moments[1]))
-    }
-
-
-def _write_settings(groups: list[Any], entries: list[Entry], settings: dict[str, Any]) -> None:
-    for group in groups:
-        members = [entry for entry in entries if entry.group is group]
-        if not members:
-            continue
-        first = dict(settings[members[0].path])
-        for entry in members:
-            if settings[entry.path] != first:
-                raise ValueError(
-                    f"{members[0].name} and {entry.name} are in one PyTorch group, but have "
-                    f"{first} and {settings[entry.path]}. Give each a group of its own."
-                )
-        if first["weight_decay"]:
-            first["decoupled_weight_decay"] = True
-        elif not group.get("decoupled_weight_decay", True):
-            del first["weight_decay"]  # Adam's L2 penalty is a link of its own here.
-        group.update(first)
-
-
-def to_pytorch(
-    tx: Any,
-    state: Any,
-    params: Any,
-    like: Mapping[str, Any],
-    names: Names,
-    transposed: Transposed = (),
-    *,
-    tensor: Callable[[np.ndarray], Any] = np.asarray,
-) -> dict[str, Any]:
-    """Returns a ``state_dict`` for PyTorch's Adam or AdamW, with the next step's hyperparameters.
-
-    Args:
-        tx: The optimizer; or None, to keep the hyperparameters of ``like``.
-        like: The ``state_dict()`` of the optimizer that will load the result, for its groups.
-        names: As in `from_pytorch`. So is ``transposed``.
-        tensor: Applied to each array. For ``load_state_dict``, pass ``torch.from_numpy``.
-
-    >>> tx, params = adam_jax.adam(0.5), {"b": jnp.ones(1)}
-    >>> like = {"state": {}, "param_groups": [{"params": [0], "betas": None, "amsgrad": False}]}
-    >>> saved = adam_jax.to_pytorch(tx, tx.init(params), params, like, {"fc.bias": "b"})
-    >>> saved["param_groups"][0]["lr"], sorted(saved["state"][0])
-    (0.5, ['exp_avg', 'exp_avg_sq', 'step'])
-    """
-    groups = [dict(group) for group in like.get("param_groups", ())]
-    entries = pair_up({**like, "state": {}, "param_groups": groups}, params, names, transposed)
-    held: dict[str, dict[str, Any]] = {}
-    for part in filter(_state.holds_moments, jax.tree.leaves(state, _state.holds_moments)):
-        trees = *_inspect.moments(part), getattr(part, "nu_max", None)
-        step = _inspect.step_count(part)
-        for key, tree in zip(_SLOTS.values(), trees, strict=True):
-            for path, x in jax.tree.leaves_with_path(tree):
-                held.setdefault(_masks.path_name(path), {"step": step})[key] = x
-    if missing := [entry.path for entry in entries if "exp_avg" not in held.get(entry.path, ())]:
-        raise ValueError(f"state has no moments for {_masks.some(missing)}. Pass their Adam state.")
-    if tx is not None:
-        _write_settings(groups, entries, _all_settings(tx, state, params))
-    saved = {
-        entry.index: {key: tensor(entry.dump(key, x)) for key, x in held[entry.path].items()}
-        for entry in entries
-    }
-    return {"state": saved, "param_groups": groups}
-
-
-def _all_settings(tx: Any, state: Any, params: Any) -> dict[str, dict[str, Any]]:
-    tree: Any
-    outline, weights = _inspect._locate(tx)
-    kinds = Optimizer, optax.InjectStatefulHyperparamsState
-    nodes, tree = jax.tree.flatten(outline, is_leaf=lambda x: isinstance(x, (*kinds, weights)))
-    parts = zip(nodes, tree.flatten_up_to(state), strict=True)
-    pairs = [(node, part) for node, part in parts if isinstance(node, kinds)]
-    if not pairs or not all(isinstance(node, Optimizer) for node, _ in pairs):
-        raise ValueError(
-            "Cannot read the hyperparameters of tx: it is no adam_jax optimizer, or injects them. "
-            "Pass tx=None, and set them on the PyTorch optimizer."
-        )
-    return {k: v for node, part in pairs for k, v in _settings(node, part, params).items()}
