@@ -97,8 +97,13 @@ def _scales(
     return own | old | {"mu_scale_new": mu_new, "nu_scale_new": nu_new}
 
 
+# Inlined while tracing, or the kernel's lowering could not see the caller's program. Where JAX
+# has `Inline`, True means after lowering.
+_INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+
+
 # Compiled as a whole, so that an update outside jit costs one dispatch.
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=True)
+@functools.partial(jax.jit, static_argnums=(0, 1), inline=_INLINE)
 def advance(
     plan: Plan,
     layout: _tree.Layout,
