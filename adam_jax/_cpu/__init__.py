@@ -7,16 +7,23 @@ import jax
 from jax import Array
 
 from adam_jax import _xla
-from adam_jax._cpu import handler, primitive
+from adam_jax._cpu import handler
 from adam_jax._leaf import Arrays, Program
+
+# A primitive's rules can be registered only through jax.interpreters, which JAX may remove.
+_unloaded: str | None = None
+try:
+    from adam_jax._cpu import primitive
+except Exception as error:
+    _unloaded = handler.describe(error)
 
 # Below this many weights XLA's own loops win: it can then compile a whole scan as one function.
 _SMALLEST = 512
 
 
 def require() -> None:
-    if reason := handler.obstacle():
-        raise ValueError(f'backend="kernel" cannot run here: {reason}. Or pass backend="auto".')
+    if reason := _unloaded or handler.obstacle():
+        raise handler.refusal(reason)
 
 
 def run(
@@ -29,7 +36,8 @@ def run(
 ) -> list[Arrays]:
     """As `_xla.run`, but in the kernel where ``backend`` allows and the lowering finds it can."""
     size = sum(arrays["grad"].size for arrays in leaves)
-    if backend == "xla" or not isinstance(size, int) or (backend == "auto" and size < _SMALLEST):
+    unsuited = not isinstance(size, int) or (backend == "auto" and size < _SMALLEST)
+    if backend == "xla" or unsuited or _unloaded:
         return _xla.run(program, k, own, ids, leaves)
     return primitive.bind(program, True, k, own, ids, leaves, forced=backend == "kernel")
 

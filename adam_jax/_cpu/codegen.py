@@ -183,15 +183,15 @@ class Emitter:
 
     def run(self, jaxpr: Any, inputs: Sequence[Value]) -> list[Value]:
         """Emits a closed jaxpr's equations, and returns its results."""
-        values = dict(zip(jaxpr.jaxpr.invars, inputs, strict=True))
-        for var, value in zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True):
+        values = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, value in zip(jaxpr.constvars, jaxpr.consts, strict=True):
             values[var] = constant(value, var.aval.dtype)
 
         def read(var: Any) -> Value:
             aval = var.aval
             return constant(var.val, aval.dtype) if isinstance(var, Literal) else values[var]
 
-        for eqn in jaxpr.jaxpr.eqns:
+        for eqn in jaxpr.eqns:
             name, args = eqn.primitive.name, [read(var) for var in eqn.invars]
             if name in ("jit", "custom_jvp_call"):
                 results = self.run(eqn.params["jaxpr" if name == "jit" else "call_jaxpr"], args)
@@ -202,7 +202,7 @@ class Emitter:
             else:
                 raise UnsupportedError(name)
             values.update(zip(eqn.outvars, results, strict=True))
-        return [read(var) for var in jaxpr.jaxpr.outvars]
+        return [read(var) for var in jaxpr.outvars]
 
     def _select_n(self, which: Value, no: Value, yes: Value) -> Value:
         return self.emit(f"select {which}, {yes}, {no}", yes.dtype)

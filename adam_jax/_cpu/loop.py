@@ -1,16 +1,28 @@
 """The loop over a stretch of one leaf, made from the same `Step` that the plain path runs."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from adam_jax._cpu.codegen import LANES, Emitter, Value, element, suffix, vector
-from adam_jax._leaf import Program, Step
+from adam_jax._cpu.codegen import LANES, Emitter, UnsupportedError, Value, element, suffix, vector
+from adam_jax._leaf import Arrays, Program, Step
 
 _CACHE_LINE, _AHEAD = 64, 3072  # bytes
 
+# XLA lays these out as LLVM does, which is not so of bool or of types smaller than a byte.
+_FLOATS = frozenset(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.float64)))
+_NUMBERS = _FLOATS | {np.dtype(np.uint32), np.dtype(np.int32)}
+# A step writes these in one dtype, whatever it read.
+_INTEGERS: dict[str, Any] = {"codes": {np.dtype(np.uint16)}, "residual": {np.dtype(np.int8)}}
+
 Typed = tuple[tuple[str, np.dtype], ...]
+
+
+def typed(arrays: Arrays) -> Typed:
+    return tuple((name, x.dtype) for name, x in arrays.items())
 
 
 class Signature(NamedTuple):
@@ -27,6 +39,24 @@ class Signature(NamedTuple):
         if not self.whole:
             return self.program.stored
         return tuple(name for name, _ in self.arrays if name != self.program.read_only)
+
+    def fits(self, k: Any, own: Arrays, ids: Sequence[int], leaves: list[Arrays]) -> bool:
+        """Whether operands of these types hold just what the code reads and writes.
+
+        The code itself checks nothing.
+        """
+        return (
+            self.k in _FLOATS
+            and all(dtype in _NUMBERS for _, dtype in self.own)
+            and all(dtype in _INTEGERS.get(name, _FLOATS) for name, dtype in self.arrays)
+            and (k.dtype, k.shape) == (self.k, (self.program.scalars.num_leaves,))
+            and len(ids) == len(leaves)
+            and typed(own) == self.own
+            and all(x.ndim == 1 and 0 <= min(ids) <= max(ids) < x.size for x in own.values())
+            and all(typed(arrays) == self.arrays for arrays in leaves)
+            and all(len({x.shape for x in arrays.values()}) == 1 for arrays in leaves)
+            and all(arrays["grad"].size < 2**32 for arrays in leaves)  # positions are uint32
+        )
 
 
 def _trace(signature: Signature) -> Any:
@@ -91,7 +121,9 @@ def source(signature: Signature) -> str:
             rest = f"i32 1, {mask}, {vector(dtype)} zeroinitializer"
             loaded.append(out.emit(f"call {load}(ptr {address(base, dtype, '%i')}, {rest})", dtype))
         results = out.run(jaxpr, [*numbers, out.ramp(spread("%i"), lanes), *loaded])
-        for base, x in zip(outputs, results, strict=True):
+        for base, name, x in zip(outputs, signature.results, results, strict=True):
+            if (name, x.dtype) not in signature.arrays:
+                raise UnsupportedError(f"{name} comes out as {x.dtype}, unlike its buffer")
             store = f"void @llvm.masked.store.{suffix(x.dtype)}.p0"
             out.declarations.add(f"declare {store}({vector(x.dtype)}, ptr, i32, {mask_type})")
             out.lines.append(

@@ -9,10 +9,16 @@ import jax
 import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+# By name, so that the loss of any one shows when this module loads, and not in a step.
+from jax.interpreters.ad import Zero, primitive_jvps
+from jax.interpreters.batching import fancy_primitive_batchers
+from jax.interpreters.mlir import lower_fun, register_lowering
 
 from adam_jax import _xla
-from adam_jax._cpu import handler, loop, surroundings
+from adam_jax._cpu import handler, loop, surroundings, tasks
 from adam_jax._cpu.codegen import UnsupportedError
 from adam_jax._leaf import Arrays, Program
 
@@ -27,7 +33,7 @@ class Call(NamedTuple):
 
     signature: loop.Signature
     ids: tuple[int, ...]
-    forced: bool  # use the kernel even where XLA is expected to be faster
+    forced: bool  # use the kernel even where XLA is expected to be faster, and raise if it fails
 
     def split(self, operands: Sequence[Any]) -> tuple[Any, Arrays, list[Arrays]]:
         rest = iter(operands[1:])
@@ -52,7 +58,7 @@ class Call(NamedTuple):
         program, (k, own, leaves) = self.signature.program, self.split(operands)
         stored: list[Arrays] = [{}] * len(leaves)
         if program.stored:
-            stored = bind(program, False, k, own, self.ids, leaves, forced=True)
+            stored = bind(program, False, k, own, self.ids, leaves, forced=self.forced)
         rest = zip(self.ids, leaves, stored, strict=True)
         return self.results([_xla.finish(program, k, own, *x) for x in rest])
 
@@ -66,10 +72,17 @@ def bind(
     leaves: list[Arrays],
     forced: bool,
 ) -> list[Arrays]:
-    def typed(arrays: Arrays) -> loop.Typed:
-        return tuple((name, np.dtype(x.dtype)) for name, x in arrays.items())
+    """Steps the leaves through the primitive, or plainly if the kernel's code does not fit them."""
 
-    signature = loop.Signature(program, whole, np.dtype(k.dtype), typed(own), typed(leaves[0]))
+    def types(arrays: Arrays) -> Arrays:
+        return {name: jax.typeof(x) for name, x in arrays.items()}
+
+    k_type, own_types, leaf_types = jax.typeof(k), types(own), list(map(types, leaves))
+    signature = loop.Signature(
+        program, whole, k_type.dtype, loop.typed(own_types), loop.typed(leaf_types[0])
+    )
+    if not signature.fits(k_type, own_types, ids, leaf_types):
+        return (_xla.run if whole else _xla.advance)(program, k, own, ids, leaves)
     arrays = [x for leaf in leaves for x in leaf.values()]
     results = iter(_step_p.bind(k, *own.values(), *arrays, call=Call(signature, ids, forced)))
     names = signature.results
@@ -83,7 +96,7 @@ def _abstract(*avals: Any, call: Call) -> list[Any]:
 
 
 def _jvp(primals: Any, tangents: Any, *, call: Call) -> Any:
-    moving = [i for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)]
+    moving = [i for i, t in enumerate(tangents) if not isinstance(t, Zero)]
 
     def of_moving(*values: Array) -> list[Array]:
         given = dict(zip(moving, values, strict=True))
@@ -134,18 +147,30 @@ def _xla_alone_is_faster(call: Call, avals: Sequence[Any]) -> bool:
     return small and not call.signature.own and not surroundings.is_outermost()
 
 
-def _lower(ctx: Any, *operands: Any, call: Call) -> Any:
+def _may_run(ctx: Any, call: Call) -> bool:
     # Only now is it known whether jit's in_shardings spread the work, which a kernel would gather.
-    module, signature = ctx.module_context, call.signature
+    module = ctx.module_context
     alone = getattr(module.axis_context, "num_devices", None) == 1 and "cpu" in module.platforms
-    usable = alone and not module.lowering_parameters.for_export and handler.obstacle() is None
-    run = call.plain
-    if usable and signature.whole and _needs_two_passes(signature):
-        if call.forced or not _xla_alone_is_faster(call, ctx.avals_in):
-            run = call.in_two_passes
-    elif usable and (target := _target(signature)):
-        return _call_kernel(ctx, operands, call, target)
-    return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+    if not alone or module.lowering_parameters.for_export or handler.obstacle():
+        return False
+    # Checked again, because a jaxpr can be replayed on operands of other types.
+    k, own, leaves = call.split(ctx.avals_in)
+    return call.signature.fits(k, own, call.ids, leaves)
+
+
+def _lower(ctx: Any, *operands: Any, call: Call) -> Any:
+    run, signature = call.plain, call.signature
+    try:
+        usable = _may_run(ctx, call)
+        if usable and signature.whole and _needs_two_passes(signature):
+            if call.forced or not _xla_alone_is_faster(call, ctx.avals_in):
+                run = call.in_two_passes
+        elif usable and (target := _target(signature)):
+            return _call_kernel(ctx, operands, call, target)
+    except Exception as error:
+        if call.forced:
+            raise handler.refusal(handler.describe(error)) from error
+    return lower_fun(run, multiple_results=True)(ctx, *operands)
 
 
 def _call_kernel(ctx: Any, operands: Sequence[Any], call: Call, target: str) -> list[Any]:
@@ -170,21 +195,19 @@ def _call_kernel(ctx: Any, operands: Sequence[Any], call: Call, target: str) -> 
             if 1 + shared + source not in aliases
         }
         # As uint32 pairs, because JAX would narrow an int64 constant.
-        table = handler.task_table([x.size for x in avals[::width]], ids, fresh).view(np.uint32)
+        table = tasks.task_table([x.size for x in avals[::width]], ids, fresh).view(np.uint32)
         weights = values[names.index("param") :: width] if "param" in names else []
         # The kernel ignores these last operands: they only make it wait.
         after = [x for x in map(surroundings.last_product, weights) if x is not None]
-        table_aval, *after_avals = (
-            jax.core.ShapedArray(shape, np.uint32)
-            for shape in [table.shape, *(tuple(x.type.shape) for x in after)]
-        )
+        after_avals = [jax.typeof(np.empty(x.type.shape, np.uint32)) for x in after]
         context = dataclasses.replace(
             ctx,
-            avals_in=[table_aval, *ctx.avals_in[:shared], *avals, *after_avals],
+            avals_in=[jax.typeof(table), *ctx.avals_in[:shared], *avals, *after_avals],
             avals_out=[avals[source] for source in sources],
         )
         lower = jax.ffi.ffi_lowering(target, operand_output_aliases=aliases)
-        made = iter(lower(context, mlir.ir_constant(table), *operands[:shared], *values, *after))
+        constant = stablehlo.constant(ir.DenseElementsAttr.get(table.data, signless=False))
+        made = iter(lower(context, constant, *operands[:shared], *values, *after))
         results |= {leaf: [next(made) for _ in signature.results] for leaf in batch}
     return [x for leaf in sorted(results) for x in results[leaf]]
 
@@ -193,7 +216,7 @@ _step_p = Primitive("adam_jax_step")
 _step_p.multiple_results = True
 _step_p.def_impl(lambda *operands, call: call.plain(*operands))
 _step_p.def_abstract_eval(_abstract)
-ad.primitive_jvps[_step_p] = _jvp
-batching.fancy_primitive_batchers[_step_p] = _batch
+primitive_jvps[_step_p] = _jvp
+fancy_primitive_batchers[_step_p] = _batch
 # One rule serves all platforms: JAX 0.10 cannot export a choice between uncached rules.
-mlir.register_lowering(_step_p, _lower, cacheable=False)
+register_lowering(_step_p, _lower, cacheable=False)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters import mlir
 
 _VIEWS = {"stablehlo.transpose", "stablehlo.reshape", "stablehlo.convert"}
 _PRODUCTS = {"stablehlo.dot_general", "stablehlo.convolution"}
@@ -15,7 +15,7 @@ def _is_main(op: Any) -> bool:
 
 def is_kept_by_caller(value: Any) -> bool:
     """Whether this is an argument that was not donated. XLA would copy it to work in place."""
-    if not isinstance(value, mlir.ir.BlockArgument) or not _is_main(value.owner.owner):
+    if not isinstance(value, ir.BlockArgument) or not _is_main(value.owner.owner):
         return False
     attributes: Any = value.owner.owner.attributes
     given = attributes["arg_attrs"][value.arg_number] if "arg_attrs" in attributes else ()
@@ -24,7 +24,7 @@ def is_kept_by_caller(value: Any) -> bool:
 
 def is_outermost() -> bool:
     """Whether the code being lowered is outside every loop, branch and inner ``jit``."""
-    return _is_main(mlir.ir.InsertionPoint.current.block.owner)
+    return _is_main(ir.InsertionPoint.current.block.owner)
 
 
 def last_product(weight: Any) -> Any:
@@ -33,7 +33,7 @@ def last_product(weight: Any) -> Any:
     The backward pass reads a weight to get its layer's input gradient, and nothing orders that
     read before the weight's step. XLA then copies the weight, unless the step waits for the read.
     """
-    block, last, pending = mlir.ir.InsertionPoint.current.block, None, [weight]
+    block, last, pending = ir.InsertionPoint.current.block, None, [weight]
     while pending:
         for use in pending.pop().uses:
             op = use.owner.operation
@@ -44,5 +44,5 @@ def last_product(weight: Any) -> Any:
     if last is None or 0 in (shape := last.result.type.shape):
         return None
     # Just one element: as an operand, the whole array would have its layout forced.
-    zeros, ones = (mlir.dense_int_array([n] * len(shape)) for n in (0, 1))
+    zeros, ones = (ir.DenseI64ArrayAttr.get([n] * len(shape)) for n in (0, 1))
     return stablehlo.slice(last.result, zeros, ones, ones)
