@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import os
+import re
 import subprocess
 import sys
 
@@ -12,11 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from kernels import assert_same, assert_same_step, needs_kernel, stepping
 
 import adam_jax
 from adam_jax._cpu import handler, primitive
 
-pytestmark = pytest.mark.skipif(handler.obstacle() is not None, reason=str(handler.obstacle()))
+pytestmark = needs_kernel
 
 SHAPES = [(), (0, 3), (1,), (63,), (64,), (5, 13, 3), (700, 431)]
 EXTREMES = [0.0, -0.0, 1e-42, 1e-25, 2e19, -3e38, np.inf, -np.inf, np.nan]
@@ -32,23 +34,8 @@ def tree(seed, dtype=f32, shapes=SHAPES, extremes=False):
         return [jnp.asarray(x.astype(dtype)) for x in leaves]
 
 
-def stepping(tx):
-    return functools.partial(adam_jax.step, tx)
-
-
 def updating(tx):
     return lambda params, grads, state: tx.update(grads, state, params)
-
-
-def assert_same(ours, plain):
-    """Floats agree to rounding. A last bit may tip a rare random rounding the other way."""
-    chex.assert_trees_all_equal_shapes_and_dtypes(ours, plain)
-    for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(plain), strict=True):
-        wide = a.dtype.itemsize > 2 and a.dtype.kind in "fc"
-        tolerance = 10 * jnp.finfo(a.dtype).eps if wide else 0
-        a, b = (np.asarray(x, np.result_type(x.dtype, float) if wide else float) for x in (a, b))
-        same = np.isclose(a, b, rtol=tolerance, atol=tolerance / 10, equal_nan=True)
-        assert np.sum(~same) <= a.size * 5e-4, (a[~same][:5], b[~same][:5])
 
 
 CASES = [
@@ -79,7 +66,7 @@ def compare(name, options, dtype, how=stepping, shapes=SHAPES):
     for seed in (1, 2, 3):
         grads = tree(seed, dtype, shapes, extremes=seed == 2)
         expected = theirs(params, grads, state)
-        assert_same(ours(params, grads, state), expected)
+        assert_same_step(ours(params, grads, state), expected, params, 0.01, how is updating)
         state = expected[1]
 
 
@@ -112,6 +99,28 @@ def test_inputs_that_are_not_donated_stay_whole():
     chex.assert_trees_all_equal((params, grads, state), before)
     donated = jax.jit(stepping(tx), donate_argnums=(0, 2))(params, grads, state)
     assert_same([donated] * 3, results)
+
+
+@pytest.mark.parametrize("donated", [(), (0,), (0, 2)], ids=str)
+def test_only_donated_arrays_are_stepped_in_place_and_none_is_copied(donated):
+    tx, w = adam_jax.adamw(), jnp.ones((600, 600))
+    compiled = jax.jit(stepping(tx), donate_argnums=donated).lower(w, w, tx.init(w)).compile()
+    text = compiled.as_text()
+    (call,) = (line for line in text.splitlines() if 'custom_call_target="adam_jax_' in line)
+    assert len(re.findall(r"\{\d\}: \(\d+, \{\}\)", call)) == (0 in donated) + 2 * (2 in donated)
+    assert "f32[600,600]{1,0} copy(" not in text
+    assert compiled.memory_analysis().temp_size_in_bytes < w.nbytes / 4
+
+
+def test_a_loop_steps_its_carry_in_place():
+    tx, w = adam_jax.adamw(), jnp.ones((600, 600))
+
+    def train(w, g, state):
+        return jax.lax.fori_loop(0, 5, lambda _, x: adam_jax.step(tx, x[0], g, x[1]), (w, state))
+
+    compiled = jax.jit(train, donate_argnums=(0, 2)).lower(w, w, tx.init(w)).compile()
+    assert 'custom_call_target="adam_jax_' in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes < w.nbytes / 4
 
 
 @pytest.mark.parametrize("how", ["step", "update"])
@@ -196,38 +205,14 @@ class TestThePlainPathRuns:
         assert "custom_call" not in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
-@pytest.fixture
-def another_machine(monkeypatch):
-    def forget():
-        handler.obstacle.cache_clear()
-        primitive._target.cache_clear()
-
-    forget()
-    yield monkeypatch
-    monkeypatch.undo()
-    forget()
-
-
-@pytest.mark.parametrize(
-    ("name", "value", "reason"),
-    [("ffi_version", (1, 0), "FFI version"), ("processor", ("generic", {}), "processor")],
-)
-def test_an_unknown_machine_gets_the_plain_path(another_machine, name, value, reason):
-    another_machine.setattr(handler, name, lambda: value)
-    tx, w = adam_jax.adam(0.5), jnp.ones(1000)
-    assert adam_jax.which_backend(stepping(tx), w, w, tx.init(w)) == "xla"
-    np.testing.assert_allclose(jax.jit(stepping(tx))(w, w, tx.init(w))[0], 0.5, rtol=1e-6)
-    with pytest.raises(ValueError, match=reason):
-        adam_jax.adam(backend="kernel")
-
-
-def test_a_processor_with_only_avx2(another_machine):
+def test_a_processor_with_only_avx2(monkeypatch):
     features = handler.processor()[1]
     for feature in features:
         features[feature] &= feature in ("avx", "avx2") or not feature.startswith(
             ("avx", "amx", "gfni")
         )
-    another_machine.setattr(handler, "processor", lambda: ("haswell", features))
+    monkeypatch.setattr(handler, "processor", lambda: ("haswell", features))
+    monkeypatch.setattr(primitive, "_target", primitive._target.__wrapped__)
     known = len(handler._engines)
     compare("adamw", {"storage": "packed"}, bf16)
     compare("adamw", {}, f16)
