@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from adam_jax import _neighbours, _packed, _state
+from adam_jax import _neighbours, _packed, _state, _validate
 from adam_jax._neighbours import Link, Place
 from adam_jax._optimizer import Optimizer
 from adam_jax._rounding import is_narrow
@@ -35,7 +35,9 @@ def part_of(state: Any, cls: type, wrapper: str) -> Any:
 
 
 def _moment_state(state: Any) -> Any:
-    return _only(_find(state, _state.holds_moments), "set of moments", "Pass one of those.")
+    found = _only(_find(state, _state.holds_moments), "set of moments", "Pass one of those.")
+    _validate.moments(found, batched=True)
+    return found
 
 
 def moments(state: Any) -> tuple[Any, Any]:

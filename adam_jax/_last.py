@@ -33,6 +33,11 @@ def _by_path(tree: Any) -> dict[Any, Any]:
     return dict(jax.tree.leaves_with_path(tree))
 
 
+def _at(found: dict[Any, Any], path: Any) -> Any:
+    """Looks up a weight's path. Under ``optax.lookahead`` it is one key longer than the rest."""
+    return found.get(path, found.get(path[1:]))
+
+
 def _widened(x: Any) -> Any:
     return x.astype(jnp.float32) if _is_narrow(x) else x
 
@@ -49,7 +54,8 @@ def survey(tx: Any, params: Any) -> tuple[set[Any], list[dict[Any, str]]]:
     that rounds, its ``rounding`` at the path of each weight that it is given.
     """
     arrays = {path: x for path, x in _by_path(params).items() if hasattr(x, "dtype")}
-    wide, chosen = set(), []
+    wide: set[Any] = set()
+    chosen = []
 
     def init(*values: Any) -> None:
         given = dict(zip(arrays, map(_widened, values), strict=True))
@@ -96,7 +102,8 @@ def _narrowed(dtype: Any, x: Array, seeds: Seeds, leaf: Any) -> Array:
 def _moved(
     rounding: str, applies: bool, dtype: Any, arrays: list[Any], seeds: Seeds, leaf: Any
 ) -> tuple[Array, Any]:
-    weight, update, grad, residual = (x if x is None else reshard(x, arrays[0]) for x in arrays)
+    placed: list[Any] = [x if x is None else reshard(x, arrays[0]) for x in arrays]
+    weight, update, grad, residual = placed
     noise = _rounding.noise_for(update, seeds, leaf)
     if grad is not None:
         # Adam's first update is the same whatever the gradient's size.
@@ -133,21 +140,19 @@ def run(
     residuals = {p[1:]: (*at, *p) for at, part in parts for p in _by_path(part)}
     made, kept = {}, {}
     for leaf, (path, u) in enumerate(_by_path(updates).items()):
-        if not _is_narrow(weight := weights.get(path)):
+        weight: Any = weights.get(path)
+        if not _is_narrow(weight):
             continue
-        # With optax.lookahead, a weight's path is its gradient's behind `fast` or `slow`.
-        grad = given.get(path, given.get(path[1:]))
+        u, grad = jnp.broadcast_to(u, weight.shape), _at(given, path)
         grad = grad if is_trained(grad) and jnp.shape(grad) == weight.shape else None
-        rounding, residual = chosen.get(path, "stochastic"), None
-        if rounding == "compensated" and path in residuals:
-            residual = old[residuals[path]]
-        u, name = jnp.asarray(u), jax.tree_util.keystr(path)
-        _validate.leaf(name, u, weight, {"residual": residual} if rounding == "compensated" else {})
         dtype = weight.dtype if grad is None else jnp.result_type(grad)
+        rounding = chosen.get(path, "stochastic")
+        home = _at(residuals, path) if rounding == "compensated" else None
+        residual = old[home] if home else None
+        if rounding == "compensated":
+            _validate.leaf(jax.tree_util.keystr(path), u, weight, {"residual": residual})
         arrays = [weight, u, grad if is_local else None, residual]
-        made[path], residual = _moved(rounding, applies, dtype, arrays, seeds, leaf)
-        if residual is not None:
-            kept[residuals[path]] = residual
+        made[path], kept[home] = _moved(rounding, applies, dtype, arrays, seeds, leaf)
 
     def stored(path: Any, x: Any) -> Any:
         if path in held:

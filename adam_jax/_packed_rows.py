@@ -52,7 +52,8 @@ def _tick(layout: str, own: Arrays, leaf: int, part: Arrays) -> tuple[Array, Arr
         _parity(words[:, :bits]) << np.arange(bits, dtype=np.int32)[None], 1, "int32", keepdims=True
     )
     # Noise in nu makes the mean step larger as nu falls. Ticks that are a little rare cancel that.
-    rate = -_TICKS_TO_HALVE * jnp.log2(own["nu_decay"][leaf]) * (0.985 - 0.025 / 2**bits)
+    rarer = (0 if layout == "adamax" else 0.015) + 0.025 / 2**bits
+    rate = -_TICKS_TO_HALVE * jnp.log2(own["nu_decay"][leaf]) * (1 - rarer)
     first = _rounding.Noise(noise.hashed[:, :1])
     later = clock + _rounding.round_to_integer(rate * 2**bits, first, "weight").astype(jnp.int32)
     # The words of a row take their ticks in turn.

@@ -68,10 +68,11 @@ def moments(state: Any, batched: bool = False) -> None:
     if packed:
         size = (*runs, max(len(jax.tree.leaves(state[1])), 1))
         for name in ("mu_scale", "nu_scale"):
-            wanted = f"float32 of shape {size}, with an entry for each leaf"
+            wanted = f"float32 of shape {size}, with an entry for each leaf of {state._fields[1]}"
             x = _only(name, fields.pop(name), wanted)
             if np.shape(x) != size or _dtype(x) != jnp.float32:
                 _refuse(name, x, wanted, f"{_RESTORE} Add or remove leaves there too.")
+    fields = {name: x for name, x in fields.items() if packed or name in ("mu", "nu", "nu_max")}
     for name, tree in fields.items():
         # Most states have one dtype, so this costs little where it runs at every step.
         dtypes = {getattr(x, "dtype", None) for x in jax.tree.leaves(tree)}
@@ -162,7 +163,7 @@ def _check_dtype(field: str, path: str, x: Any, is_complex: bool) -> None:
     elif not _holds_moments(x.dtype, "codes" in field):
         _refuse(field + path, x, _wanted("codes" in field))
     elif x.dtype.kind == "c" and not is_complex:
-        _refuse(field + path, x, "real, like its weight", "If the weight is complex, pass params.")
+        _refuse(field + path, x, "real, like its weight", "Pass params if that is complex.")
     elif "codes" not in field and (why := too_narrow(field, x.dtype)):
         _refuse(field + path, x, f"wider, because {why}", _CONVERT)
 

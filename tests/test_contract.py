@@ -14,6 +14,7 @@ import numpy as np
 import optax
 import pytest
 import reference
+from kernels import needs_kernel
 from support import (
     OPTIMIZERS,
     STORAGES,
@@ -73,6 +74,7 @@ def case(request):
     return SimpleNamespace(**locals())
 
 
+@needs_kernel
 def test_runs_on_its_back_end(case):
     found = adam_jax.which_backend(case.tx.update, noisy(1)[0], case.state, PARAMS)
     assert found == case.backend

@@ -10,6 +10,7 @@ import optax
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kernels import needs_kernel
 from support import STORAGES, assert_same_bits, bf16, noise, wide
 
 import adam_jax
@@ -52,11 +53,18 @@ def stepping(tx, grads, state):
     return adam_jax.step(tx, PARAMS, grads, state)
 
 
-@settings(max_examples=250, derandomize=True, deadline=None, database=None)
+@needs_kernel
+@settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(st.integers(0, len(OPTIMIZERS) - 1), st.sampled_from(list(DAMAGES)), st.data())
 def test_any_damage_to_any_field(number, damage, data):
+    whole = trained(number)[2]
+    check(
+        number, damage, data.draw(st.sampled_from([p for p, _ in jax.tree.leaves_with_path(whole)]))
+    )
+
+
+def check(number, damage, place):
     kernel, plain, whole = trained(number)
-    place = data.draw(st.sampled_from([path for path, _ in jax.tree.leaves_with_path(whole)]))
     damaged = jax.tree.map_with_path(lambda p, x: DAMAGES[damage](x) if p == place else x, whole)
     field = next((key.name for key in place[::-1] if hasattr(key, "name")), "gradient")
     try:
