@@ -83,9 +83,10 @@ def _scales(
     decay = _packed.nu_decay(layout, program.rule.nu_decay(numbers))
     lasting = program.rule.mu_bound(numbers)
     # A state that was filled with zeros is a fresh one.
-    kept = jnp.where(nu_scale == 0, 1, nu_scale)
-    bound = _packed.next_bound(layout, numbers, lasting, mu_scale, kept)
-    nu_new = jnp.where(dense, _packed.next_nu_scale(kept, decay), kept)
+    nu_scale = jnp.where(nu_scale == 0, 1, nu_scale)
+    mu_scale = jnp.where(mu_scale == 0, first_mu_scale(program, k, nu_scale), mu_scale)
+    bound = _packed.next_bound(layout, numbers, lasting, mu_scale, nu_scale)
+    nu_new = jnp.where(dense, _packed.next_nu_scale(nu_scale, decay), nu_scale)
     wanted = _packed.mu_scale_for(layout, bound, nu_new)
     mu_new, own = jnp.where(dense, wanted, mu_scale), {}
     if sparse.any():
@@ -93,7 +94,7 @@ def _scales(
         mu_new = jnp.where(sparse, _packed_rows.next_mu_scale(mu_scale, wanted, settled), mu_new)
         own["nu_decay"] = jnp.full_like(nu_scale, jax.lax.stop_gradient(decay))
     nu_new = jnp.where(mu_new == mu_new, nu_new, jnp.nan)
-    old = {"mu_scale_old": mu_scale, "nu_scale_old": kept}
+    old = {"mu_scale_old": mu_scale, "nu_scale_old": nu_scale}
     return own | old | {"mu_scale_new": mu_new, "nu_scale_new": nu_new}
 
 

@@ -74,13 +74,8 @@ def survey(tx: Any, params: Any) -> tuple[set[Any], list[dict[Any, str]]]:
     return wide, chosen
 
 
-def _clock(state: Any) -> Array:
-    """Returns a number that changes from step to step if any count in ``state`` does."""
-    clock = jnp.zeros((), jnp.int32)
-    for x in jax.tree.leaves(state):
-        if getattr(x, "shape", None) == () and jnp.issubdtype(x.dtype, jnp.integer):
-            clock = 31 * clock + x.astype(jnp.int32)
-    return clock
+def _is_count(x: Any) -> bool:
+    return getattr(x, "shape", None) == () and jnp.issubdtype(x.dtype, jnp.integer)
 
 
 def _is_local(update: Any, grads: Any) -> bool:
@@ -103,13 +98,12 @@ def _moved(
     rounding: str, applies: bool, dtype: Any, arrays: list[Any], seeds: Seeds, leaf: Any
 ) -> tuple[Array, Any]:
     placed: list[Any] = [x if x is None else reshard(x, arrays[0]) for x in arrays]
-    weight, update, grad, residual = placed
-    noise = _rounding.noise_for(update, seeds, leaf)
-    if grad is not None:
-        # Adam's first update is the same whatever the gradient's size.
-        noise = _rounding.Noise(_rounding.scramble(noise.mixed(grad).hashed))
+    weight, update, residual, data, *more = placed
+    noise = _rounding.noise_for(data, seeds, leaf)
+    for x in more:
+        noise = _rounding.Noise(_rounding.scramble(noise.mixed(x).hashed))
     moved = _weights.move(rounding, weight, update, residual, noise, dtype)
-    residual = None if residual is None else reshard(moved.residual, arrays[3])
+    residual = None if residual is None else reshard(moved.residual, arrays[2])
     return moved.weight if applies else reshard(moved.update, arrays[1]), residual
 
 
@@ -133,7 +127,9 @@ def run(
         **jax.tree.map(_widened, extra),
     )
     (updates, new), is_local = update(), _is_local(update, grads)
-    seeds = _rounding.leaf_seeds(_clock(state), len(weights) + len(old))
+    counts = [x for x in old.values() if _is_count(x)]
+    clock = functools.reduce(lambda x, y: 31 * x + y.astype(jnp.int32), counts, jnp.int32(0))
+    seeds = _rounding.leaf_seeds(clock, len(weights) + len(old))
 
     # Within its part of the state, a residual stands at its weight's own path.
     parts = [x for x in jax.tree.leaves_with_path(state, _is_residual) if _is_residual(x[1])]
@@ -151,7 +147,11 @@ def run(
         residual = old[home] if home else None
         if rounding == "compensated":
             _validate.leaf(jax.tree_util.keystr(path), u, weight, {"residual": residual})
-        arrays = [weight, u, grad if is_local else None, residual]
+        # Adam's first update is the same for any gradient, and momentum moves without one. Using
+        # the update twice would make XLA:CPU keep it in memory, so a count stands in if it can.
+        data = [grad] if is_local and grad is not None else []
+        data += [] if data and counts else [u]
+        arrays = [weight, u, residual, *data]
         made[path], kept[home] = _moved(rounding, applies, dtype, arrays, seeds, leaf)
 
     def stored(path: Any, x: Any) -> Any:

@@ -135,12 +135,15 @@ class Step:
         u = program.rule.direction(k, self.gradient(), old, new)
         weight: Any = arrays["param"].astype(self.dtype) if "param" in arrays else None
         # An infinite weight, as in a mask of logits, stays as it is: its decay would make it NaN.
-        finite: Any = None if weight is None else finite_part(weight)
         if program.trust:
+            finite = finite_part(weight)
             u = u + k.decay * finite if program.decays else u
             u = k.step_size * _rules.trust_ratio(u, finite) * u
+        elif program.decays:
+            largest = float(jnp.finfo(arrays["param"].dtype).max)
+            u = k.step_size * u + k.decay * _rules.clamp(weight, largest)
         else:
-            u = k.step_size * u + k.decay * finite if program.decays else k.step_size * u
+            u = k.step_size * u
         if "trace" in arrays:
             trace = u + k.momentum * arrays["trace"].astype(self.dtype)
             u = u + k.momentum * trace if program.nesterov_trace else trace

@@ -24,7 +24,7 @@ _TICKS_TO_HALVE = 4
 def next_mu_scale(scale: Array, wanted: Array, settled: Any) -> Array:
     """Keeps the scale while it fits, and leaves room when it grows: a change rewrites the table."""
     fits = (wanted <= 1.001 * scale) & (2 * wanted > scale)
-    return jnp.where(fits, scale, wanted * jnp.where(settled & (scale > 0), 1.25, 1))
+    return jnp.where(fits, scale, wanted * jnp.where(settled, 1.25, 1))
 
 
 def _parity(words: Array) -> Array:

@@ -20,6 +20,7 @@ import optax
 
 import adam_jax
 from benchmarks import model
+from benchmarks.contenders import update_and_apply
 from examples import digits
 
 CONTEXT, VOCABULARY, BATCH = 32, 2000, 16
@@ -69,7 +70,8 @@ def train(
 ) -> Any:
     def take_step(carry: Any, key: jax.Array) -> Any:
         params, state = carry
-        return adam_jax.step(tx, params, jax.grad(loss)(params, draw(key)), state), None
+        # Not `step`, which would round for Optax too.
+        return update_and_apply(tx, params, jax.grad(loss)(params, draw(key)), state), None
 
     first, rest = jax.random.split(jax.random.key(seed))
     params = optax.tree.cast(init(first), dtype)

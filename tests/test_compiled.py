@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from kernels import needs_kernel
 from support import QUICK, RULES, STORAGES, assert_same_bits, bf16, make, noise
 
 import adam_jax
@@ -47,6 +48,13 @@ def test_the_donated_step_has_no_full_size_temporary(name, dtype, changes, fused
     found = memory(make(name, **changes), dtype, fused)
     assert found.temp_size_in_bytes < np.prod(SHAPE) / 4
     assert found.output_size_in_bytes - found.alias_size_in_bytes < 1000
+
+
+@needs_kernel
+@pytest.mark.parametrize("storage", ["float", "packed"])
+def test_nor_has_a_chain_that_rounds_after_a_later_link(storage):
+    tx = optax.chain(adam_jax.adamw(storage=storage), optax.scale(0.5))
+    assert memory(tx, bf16, fused=True).temp_size_in_bytes < np.prod(SHAPE) / 4
 
 
 @pytest.mark.parametrize("storage", STORAGES)

@@ -127,7 +127,7 @@ def descend(name, storage, b1, b2):
 def test_traced_rates_that_packing_cannot_hold_give_nan(name):
     b1, b2 = np.float32([[0.9, 0.99], [0.99, 0.9], [0.95, 0.8], [0.99, 0.999], [0.9, 0.999999]]).T
     got, want = (jax.vmap(functools.partial(descend, name, s))(b1, b2) for s in ("packed", "float"))
-    assert got[0] == pytest.approx(want[0], rel=0.15)
+    assert got[0] == pytest.approx(float(want[0]), rel=0.15)
     assert np.isnan(got[1:]).all() and np.isfinite(want).all()
 
 
@@ -143,7 +143,7 @@ def test_a_schedule_may_pass_through_such_rates(sparse):
         return jax.lax.scan(body, (w, tx.init(w)), g)[0][0].mean()
 
     g = 1 + noise(100, 8, 128)
-    assert moved("packed") == pytest.approx(moved("float"), rel=0.03)
+    assert moved("packed") == pytest.approx(float(moved("float")), rel=0.03)
 
 
 @pytest.mark.parametrize("name", [name for name in OPTIMIZERS if name not in UNPACKABLE])

@@ -56,7 +56,7 @@ def _stepper(settings: train.Settings) -> Callable[[], Any]:
         nonlocal params, state
         for number in range(settings.micro_batches):
             batch = text.batch(windows, number, settings.batch_size, settings.seed)
-            params, state, _ = train.micro_step(config, tx, params, state, batch)
+            params, state, _ = train.micro_step(config, settings.setup, tx, params, state, batch)
         return params
 
     return step

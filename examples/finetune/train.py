@@ -70,17 +70,23 @@ def optimizer(settings: Settings) -> Any:
         peak / (warm_up + 1), peak, warm_up, settings.steps
     )
     decayed = adam_jax.mask(exclude=["wte", "wpe"], min_rank=2)
-    links = [optax.clip_by_global_norm(1.0)]
+    links, chain = [optax.clip_by_global_norm(1.0)], adam_jax.chain
     if adamw is optax.adamw:
         # Optax computes in the gradient's dtype, which without accumulation is the weights'.
         links.append(optax.stateless(lambda grads, _: optax.tree.cast(grads, dtype)))
-    tx = adam_jax.chain(*links, adamw(schedule, weight_decay=settings.weight_decay, mask=decayed))
+        chain = optax.chain
+    tx = chain(*links, adamw(schedule, weight_decay=settings.weight_decay, mask=decayed))
     return adam_jax.skip_bad_steps(adam_jax.accumulate(tx, settings.micro_batches))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3))
-def micro_step(config: model.Config, tx: Any, params: Any, state: Any, windows: Any) -> Any:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=(3, 4))
+def micro_step(
+    config: model.Config, setup: str, tx: Any, params: Any, state: Any, windows: Any
+) -> Any:
     loss, grads = jax.value_and_grad(model.loss, argnums=1)(config, params, windows)
+    if setup == "optax-bfloat16":  # `step` would mend the rounding that this setup is to show.
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, loss
     return *adam_jax.step(tx, params, grads, state), loss
 
 
@@ -155,7 +161,7 @@ def train(
             losses = []
             for number in range(step * settings.micro_batches, (step + 1) * settings.micro_batches):
                 batch = text.batch(windows, number, settings.batch_size, settings.seed)
-                params, state, loss = micro_step(config, tx, params, state, batch)
+                params, state, loss = micro_step(config, settings.setup, tx, params, state, batch)
                 losses.append(float(loss))
             bar.set_postfix(loss=np.mean(losses), skipped=int(adam_jax.skip_count(state)))
             done = step + 1
