@@ -1,9 +1,19 @@
-"""Choose b2 by how much data the second moment remembers."""
+"""Choose b2 by how much data the second moment remembers.
 
-import math
+Python numbers give a Python float. Arrays and tracers give an array of at least float32.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from adam_jax._state import wide_dtype
+from adam_jax._tracing import is_traced
 
 
-def b2_from_half_life(half_life: float, batch_size: float = 1) -> float:
+def b2_from_half_life(half_life: Any, batch_size: Any = 1) -> Any:
     """The b2 at which a squared gradient loses half its weight after `half_life` of data.
 
     ``b2 = 2 ** (-batch_size / half_life)``, after Marek et al., arXiv 2507.07101. This is a rule
@@ -16,11 +26,11 @@ def b2_from_half_life(half_life: float, batch_size: float = 1) -> float:
     >>> round(b2_from_half_life(10_000_000, batch_size=512 * 1024), 4)
     0.9643
     """
-    _check_positive(half_life=half_life, batch_size=batch_size)
+    half_life, batch_size = _amount("half_life", half_life), _amount("batch_size", batch_size)
     return 2.0 ** (-batch_size / half_life)
 
 
-def rescale_b2(b2: float, batch_size: float, new_batch_size: float) -> float:
+def rescale_b2(b2: Any, batch_size: Any, new_batch_size: Any) -> Any:
     """The b2 that keeps the half-life, counted in data, when the batch size changes.
 
     ``new_b2 = b2 ** (new_batch_size / batch_size)``: a smaller batch needs a larger b2.
@@ -28,16 +38,27 @@ def rescale_b2(b2: float, batch_size: float, new_batch_size: float) -> float:
     >>> round(rescale_b2(0.95, batch_size=512, new_batch_size=1), 6)
     0.9999
     """
-    if not 0 <= b2 < 1:
+    if not _lies_in(b2, lambda x: (x >= 0) & (x < 1)):
         raise ValueError(f"b2 must lie in [0, 1), got {b2!r}. Pass the b2 that you use now.")
-    _check_positive(batch_size=batch_size, new_batch_size=new_batch_size)
-    return b2 ** (new_batch_size / batch_size)
+    old, new = _amount("batch_size", batch_size), _amount("new_batch_size", new_batch_size)
+    return _wide(b2) ** (new / old)
 
 
-def _check_positive(**amounts: float) -> None:
-    for name, amount in amounts.items():
-        if not 0 < amount < math.inf:
-            raise ValueError(
-                f"{name} must be positive and finite, got {amount!r}. "
-                "Count both amounts in one unit, such as tokens or examples."
-            )
+def _wide(x: Any) -> Any:
+    """As a float that can hold a count of tokens and a b2 near 1."""
+    if isinstance(x, jax.Array):
+        return x.astype(wide_dtype(x))
+    return np.asarray(x, float) if np.ndim(x) else float(x)
+
+
+def _lies_in(x: Any, is_valid: Callable[[Any], Any]) -> bool:
+    return is_traced(x) or bool(np.all(is_valid(np.asarray(x, float))))
+
+
+def _amount(name: str, amount: Any) -> Any:
+    if not _lies_in(amount, lambda x: (x > 0) & (x < np.inf)):
+        raise ValueError(
+            f"{name} must be positive and finite, got {amount!r}. "
+            "Count both amounts in one unit, such as tokens or examples."
+        )
+    return _wide(amount)
