@@ -6,11 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from adam_jax import _checks, _rows
+from adam_jax import _checks, _rows, _unused, _wrapper_checks
 from adam_jax._gate import Gate, Run
 from adam_jax._state import filled_like, is_trained, wide_dtype
+from adam_jax._tracing import is_traced
+from adam_jax._tree import _reshard
 from adam_jax._types import Number, Optimizer
 
 
@@ -22,7 +25,24 @@ def _zeros(weight: Any) -> jax.Array:
 
 @functools.partial(jax.jit, inline=True)
 def _mean_with(grad: Any, mean: jax.Array, seen: jax.Array) -> jax.Array:
-    return mean + (jnp.asarray(grad, mean.dtype) - mean) * (1 / seen.astype(mean.dtype))
+    grad = jnp.asarray(grad, mean.dtype)
+    grad = _reshard(grad, mean) if grad.ndim else grad
+    return _unused.marked(mean + (grad - mean) * (1 / seen.astype(mean.dtype)))
+
+
+@functools.partial(jax.jit, inline=True)
+def _mean_without(mean: jax.Array, seen: jax.Array) -> jax.Array:
+    return jnp.where((seen > 1) & _unused.is_marked(mean), _mean_with(0, mean, seen), 0)
+
+
+def _length(every: Any, count: Any) -> Any:
+    """Returns how many gradients the window after ``count`` steps has."""
+    if not callable(every):
+        return every
+    length = _checks.scalar("every", every(count))
+    if is_traced(length):
+        return length
+    return _checks.count(f"every({count})", np.ceil(float(length)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,32 +56,33 @@ class Accumulate(Gate):
         counts = jnp.zeros((), jnp.int32), jnp.zeros((), jnp.int32)
         return optax.MultiStepsState(*counts, self.inner.init(params), jax.tree.map(_zeros, params))
 
-    def advance(self, run: Run, grads: Any, state: Any, params: Any) -> optax.MultiStepsState:
-        if not isinstance(state, optax.MultiStepsState):
-            raise ValueError(
-                f"state is a {type(state).__name__}, not accumulate's MultiStepsState. "
-                "Make it with the init of the wrapped optimizer."
-            )
-        seen = state.mini_step + 1
-        due = seen >= (self.every(state.gradient_step) if callable(self.every) else self.every)
-
-        def add(path: Any, g: Any, mean: Any) -> Any:
+    def check(self, grads: Any, state: Any, params: Any) -> None:
+        counters = dict.fromkeys(("mini_step", "gradient_step"), jnp.integer)
+        _wrapper_checks.state(state, optax.MultiStepsState, **counters)
+        for path, g in jax.tree.leaves_with_path(grads, is_leaf=_rows.is_rows):
             if _rows.is_rows(g):
                 raise TypeError(
                     f"accumulate got Rows for leaf {jax.tree_util.keystr(path)}, but it keeps a "
                     "dense mean. Stack the micro-batches' indices and values into one Rows instead."
                 )
+        _wrapper_checks.like_weights("MultiStepsState.acc_grads", state.acc_grads, grads, params)
+
+    def advance(self, run: Run, grads: Any, state: Any, params: Any) -> optax.MultiStepsState:
+        seen = jnp.asarray(state.mini_step) + 1
+        due = seen >= _length(self.every, state.gradient_step)
+
+        def add(path: Any, g: Any, mean: Any) -> Any:
             if not is_trained(g):
-                return jax.tree.map(lambda mean: _mean_with(0, mean, seen), mean)
+                return jax.tree.map(lambda mean: _mean_without(mean, seen), mean)
             if jnp.shape(g) != jnp.shape(mean):
                 raise ValueError(
                     f"The gradient of leaf {jax.tree_util.keystr(path)} has shape {jnp.shape(g)}, "
-                    f"but its weight had shape {jnp.shape(mean)}. Pass gradients shaped like the "
-                    "weights."
+                    f"but its mean in acc_grads has shape {jnp.shape(mean)}. Pass gradients and "
+                    "state that are shaped like the weights."
                 )
             return _mean_with(g, mean, seen)
 
-        means = jax.tree.map_with_path(add, grads, state.acc_grads, is_leaf=_rows.is_none_or_rows)
+        means = jax.tree.map_with_path(add, grads, state.acc_grads, is_leaf=_unused.is_none)
         inner, means = run(due, state.inner_opt_state, means)
         return state._replace(
             mini_step=jnp.where(due, 0, seen),
@@ -77,7 +98,8 @@ def accumulate(tx: Any, every: Number) -> Optimizer:
     """Averages ``every`` gradients, in float32 at least, and runs ``tx`` once on their mean.
 
     The other calls change neither the weights nor ``tx``'s state. The state is that of
-    ``optax.MultiSteps``; its ``mini_step`` is 0 after a call that ran ``tx``.
+    ``optax.MultiSteps``; its ``mini_step`` is 0 after a call that ran ``tx``. A gradient of None
+    counts as zero, but ``tx`` gets None for a leaf that had no gradient in the whole window.
 
     Args:
         every: A whole number, or a schedule of how many times ``tx`` has run.
@@ -87,4 +109,7 @@ def accumulate(tx: Any, every: Number) -> Optimizer:
     >>> print(w, adam_jax.step(tx, w, 3.0, state)[0])
     0.0 -2.0
     """
-    return Accumulate(tx, every if callable(every) else _checks.count("every", every)).as_optax()
+    every = every if callable(every) else _checks.count("every", every)
+    with jax.ensure_compile_time_eval():
+        _length(every, jnp.zeros((), jnp.int32))  # Under jit, a schedule's values cannot be seen.
+    return Accumulate(_wrapper_checks.transformation(tx), every).as_optax()

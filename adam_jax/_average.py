@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from adam_jax import _checks, _inspect, _last, _protocol, _step
+from adam_jax import _checks, _inspect, _last, _protocol, _step, _wrapper_checks
 from adam_jax._protocol import Transform
 from adam_jax._rates import Rate, inverse_correction
 from adam_jax._state import is_trained, wide_dtype
+from adam_jax._tree import _reshard
 from adam_jax._types import Optimizer, Scalar
+from adam_jax._unused import is_none
 
 
 class AverageState(NamedTuple):
@@ -38,9 +40,14 @@ def _add(count: Any, average: Any, params: Any, decay: Any, gain: Any) -> Any:
     def add(old: Any, weight: Any) -> Any:
         if not is_trained(weight):
             return old
-        return Rate(*(x.astype(old.dtype) for x in rate)).average(old, weight.astype(old.dtype))
+        weight = _reshard(weight.astype(old.dtype), old)
+        return Rate(*(x.astype(old.dtype) for x in rate)).average(old, weight)
 
     return jax.tree.map(add, average, params)
+
+
+def _check_average(state: AverageState, grads: Any, params: Any) -> None:
+    _wrapper_checks.like_weights("AverageState.average", state.average, grads, params)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +59,15 @@ class Average(Transform):
         count = jnp.zeros((), jnp.int32)
         return AverageState(count, jax.tree.map(_start, params), self.inner.init(params))
 
+    def _check(self, grads: Any, state: Any, params: Any) -> None:
+        _wrapper_checks.state(state, AverageState, count=jnp.integer)
+        _check_average(state, grads, params)
+
     def _after(self, state: AverageState, params: Any, inner: Any) -> AverageState:
         count = optax.safe_increment(state.count)
         # An Equinox model has leaves that are no arrays, where the state has None.
         params = jax.tree.map(
-            lambda a, p: a if a is None else p, state.average, params, is_leaf=lambda a: a is None
+            lambda a, p: a if a is None else p, state.average, params, is_leaf=is_none
         )
         average = _add(count, state.average, params, self.decay, 1 - self.decay)
         return AverageState(count, average, inner)
@@ -67,10 +78,15 @@ class Average(Transform):
                 "params is None, but average_weights reads the weights. "
                 "Call update(grads, state, params)."
             )
+        self._check(grads, state, params)
         updates, inner = _protocol.update(self.inner, grads, state.inner_state, params, **extra)
-        return updates, self._after(state, _last.apply(params, updates), inner)
+        placed = jax.tree.map(
+            lambda u, p: _reshard(u, p) if is_trained(u) else u, updates, params, is_leaf=is_none
+        )
+        return updates, self._after(state, _last.apply(params, placed), inner)
 
     def step(self, params: Any, grads: Any, state: Any, **extra: Any) -> tuple[Any, Any]:
+        self._check(grads, state, params)
         params, inner = _step.step(self.inner, params, grads, state.inner_state, **extra)
         return params, self._after(state, params, inner)
 
@@ -88,7 +104,8 @@ def average_weights(tx: Any, decay: Scalar = 0.999) -> Optimizer:
     >>> print(f"{w} {adam_jax.averaged_weights(state, w):.4f}")
     6.0 5.0000
     """
-    return Average(tx, _checks.number("decay", _checks.scalar("decay", decay))).as_optax()
+    decay = _checks.number("decay", _checks.scalar("decay", decay))
+    return Average(_wrapper_checks.transformation(tx), decay).as_optax()
 
 
 def averaged_weights(state: Any, params: Any) -> Any:
@@ -103,7 +120,8 @@ def averaged_weights(state: Any, params: Any) -> Any:
         if average is None or not is_trained(weight):
             return weight
         # A copy, so that it outlives a state that is donated.
-        return jnp.array(average, jnp.result_type(weight), copy=True)
+        return _reshard(jnp.array(average, jnp.result_type(weight), copy=True), weight)
 
     found = _inspect.part_of(state, AverageState, "average_weights")
-    return jax.tree.map(read, found.average, params, is_leaf=lambda a: a is None)
+    _check_average(found, None, params)
+    return jax.tree.map(read, found.average, params, is_leaf=is_none)

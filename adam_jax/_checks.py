@@ -69,12 +69,13 @@ def number(name: str, value: Any) -> Any:
 
 
 def count(name: str, value: Any) -> Any:
-    """Returns a whole number from 1 as an int, and a tracer as it is."""
-    number = scalar(name, value)
+    """Returns a whole number that an int32 counter can reach as an int, and a tracer as it is."""
+    number = value if isinstance(value, int) else scalar(name, value)
     if isinstance(number, jax.core.Tracer):
         return number
-    if not (number >= 1 and number % 1 == 0):
-        raise ValueError(f"{name}={value} is not a count. Pass a whole number from 1.")
+    number = number if isinstance(number, int) else float(number)
+    if not (1 <= number < 2**31 and number % 1 == 0):
+        raise ValueError(f"{name}={value} is not a count. Pass a whole number from 1 to 2**31 - 1.")
     return int(number)
 
 

@@ -10,18 +10,25 @@ import numpy as np
 import optax
 from jax import lax
 
-from adam_jax import _protocol, _rows, _step
+from adam_jax import _protocol, _rows, _step, _unused
 from adam_jax._protocol import Transform
 from adam_jax._rounding import is_narrow
 from adam_jax._state import is_trained, zero_update
+from adam_jax._tracing import is_traced
+from adam_jax._tree import _reshard
+from adam_jax._unused import is_none
 
 # (whether to run, the inner state, a mean) -> (the inner state, the mean). Unless it is None, the
 # mean takes the gradients' place, and is cleared once it has been used.
 Run = Callable[[Any, Any, Any], tuple[Any, Any]]
 
 
+def _like(x: Any, was: Any) -> Any:
+    return _reshard(jnp.asarray(x, jnp.result_type(was)), was) if is_trained(was) else x
+
+
 def _when(due: Any, fn: Callable[[Any], Any], old: Any, in_place: bool) -> Any:
-    """Returns ``fn(old)`` in ``old``'s dtypes if ``due``, and otherwise ``old`` itself."""
+    """Returns ``fn(old)`` in ``old``'s types if ``due``, and otherwise ``old`` itself."""
     tree: Any
     leaves, tree = jax.tree.flatten(old)
     moving = [isinstance(x, jax.Array | np.ndarray | np.generic) or is_trained(x) for x in leaves]
@@ -32,13 +39,10 @@ def _when(due: Any, fn: Callable[[Any], Any], old: Any, in_place: bool) -> Any:
 
     def run(arrays: list[Any]) -> list[Any]:
         new = [x for m, x in zip(moving, tree.flatten_up_to(fn(merge(arrays))), strict=True) if m]
-        return [
-            jnp.asarray(x, jnp.result_type(was)) if is_trained(was) else x
-            for x, was in zip(new, arrays, strict=True)
-        ]
+        return [_like(x, was) for x, was in zip(new, arrays, strict=True)]
 
     arrays = [x for m, x in zip(moving, leaves, strict=True) if m]
-    if not isinstance(due, jax.core.Tracer):
+    if not is_traced(due):
         return merge(run(arrays)) if due else old
     if not in_place:
         return merge(lax.cond(due, run, lambda x: x, arrays))
@@ -47,11 +51,51 @@ def _when(due: Any, fn: Callable[[Any], Any], old: Any, in_place: bool) -> Any:
     return merge(lax.while_loop(lambda x: x[0], lambda x: (x[0] & False, run(x[1])), start)[1])
 
 
+def _run(
+    due: Any, call: Callable[..., Any], grads: Any, old: tuple, in_place: bool
+) -> tuple[Any, Any, Any]:
+    """Runs ``call(grads, result, inner state)`` if ``due``. ``old`` is those two and the mean.
+
+    The result is the weights if ``in_place``, and otherwise the updates.
+    """
+
+    def cleared(result: Any, inner: Any, mean: Any) -> Any:
+        if not in_place:
+            return result, inner, optax.tree.zeros_like(mean)
+        return result, inner, jax.tree.map(_cleared_after, mean, result, is_leaf=is_none)
+
+    def plain(old: Any) -> Any:
+        result, inner, mean = old
+        result, inner = call(_given(grads, mean), result, inner)
+        return cleared(result, inner, mean)
+
+    used = None if old[2] is None else _unused.absent(grads, old[2], old[0])
+    if not (flags := jax.tree.leaves(used)):
+        return _when(due, plain, old, in_place)
+
+    def with_earlier_gradients(old: Any) -> Any:
+        # Which leaves were used is known only as the program runs, and None cannot wait for that.
+        result, inner, mean = old
+        given = _given(grads, mean)
+        stepped = call(_unused.filled(given, mean, used), result, inner)
+        idle = call(given, result, inner)
+        result = _unused.choose(used, stepped[0], idle[0])
+        return cleared(result, _unused.choose_state(used, stepped[1], idle[1]), mean)
+
+    late = jnp.stack(flags).any()
+    old = _when(due & ~late, plain, old, in_place)
+    return _when(due & late, with_earlier_gradients, old, in_place)
+
+
 @dataclass(frozen=True, eq=False)
 class Gate(Transform):
     """A subclass writes `advance` once, and gets ``update`` and ``step`` from it."""
 
     inner: Any
+
+    def check(self, grads: Any, state: Any, params: Any) -> None:
+        """Refuses a state whose own fields do not fit."""
+        raise NotImplementedError
 
     def advance(self, run: Run, grads: Any, state: Any, params: Any) -> Any:
         """Calls ``run`` once, and returns the new state."""
@@ -59,15 +103,14 @@ class Gate(Transform):
 
     def step(self, params: Any, grads: Any, state: Any, **extra: Any) -> tuple[Any, Any]:
         grads = _as_floats(grads, params)
+        self.check(grads, state, params)
 
-        def step(old: Any) -> Any:
-            weights, inner, mean = old
-            weights, inner = _step.step(self.inner, weights, _given(grads, mean), inner, **extra)
-            return weights, inner, jax.tree.map(_cleared_after, mean, weights, is_leaf=_is_none)
+        def step(grads: Any, weights: Any, inner: Any) -> Any:
+            return _step.step(self.inner, weights, grads, inner, **extra)
 
         def run(due: Any, inner: Any, mean: Any) -> tuple[Any, Any]:
             nonlocal params
-            params, inner, mean = _when(due, step, (params, inner, mean), in_place=True)
+            params, inner, mean = _run(due, step, grads, (params, inner, mean), in_place=True)
             return inner, mean
 
         state = self.advance(run, grads, state, params)
@@ -76,24 +119,35 @@ class Gate(Transform):
     def update(self, grads: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
         _rows.refuse(grads)
         grads = _as_floats(grads, params)
-        updates = jax.tree.map(
-            _no_update, grads, grads if params is None else params, is_leaf=_is_none
-        )
+        self.check(grads, state, params)
+        updates = None
 
-        def update(old: Any) -> Any:
-            zeros, inner, mean = old
-            new, inner = _protocol.update(self.inner, _given(grads, mean), inner, params, **extra)
-            new = jax.tree.map(_trained_or, grads, new, zeros, is_leaf=_is_none)
-            return new, inner, optax.tree.zeros_like(mean)
+        def inner_update(grads: Any, inner: Any) -> Any:
+            return _protocol.update(self.inner, grads, inner, params, **extra)
+
+        def update(grads: Any, zeros: Any, inner: Any) -> Any:
+            new, inner = inner_update(grads, inner)
+            return jax.tree.map(_trained_or, grads, new, zeros, is_leaf=is_none), inner
 
         def run(due: Any, inner: Any, mean: Any) -> tuple[Any, Any]:
             nonlocal updates
+            like = _stand_ins(inner_update, grads, inner, mean) if params is None else params
+            zeros = jax.tree.map(_no_update, grads, like, is_leaf=is_none)
             # Unlike a loop, a branch can be differentiated in reverse.
-            updates, inner, mean = _when(due, update, (updates, inner, mean), in_place=False)
+            updates, inner, mean = _run(due, update, grads, (zeros, inner, mean), in_place=False)
             return inner, mean
 
         state = self.advance(run, grads, state, params)
         return updates, state
+
+
+def _stand_ins(update: Callable[..., Any], grads: Any, inner: Any, mean: Any) -> Any:
+    """Stands in for the weights: the gradients, and the mean where a float weight has none."""
+    if mean is None or not jax.tree.leaves(used := _unused.absent(grads, mean, mean)):
+        return grads
+    # Every mean is a float. Only the inner optimizer knows which weights are.
+    updates, _ = jax.eval_shape(update, _unused.filled(_given(grads, mean), mean, used), inner)
+    return _unused.filled(grads, mean, _unused.absent(grads, mean, updates))
 
 
 def _as_floats(grads: Any, params: Any) -> Any:
@@ -111,20 +165,16 @@ def _as_floats(grads: Any, params: Any) -> Any:
 def _given(grads: Any, mean: Any) -> Any:
     if mean is None:
         return grads
-    return jax.tree.map(_trained_or, grads, mean, grads, is_leaf=_is_none)
+    return jax.tree.map(_trained_or, grads, mean, grads, is_leaf=is_none)
 
 
 def _cleared_after(mean: Any, weight: Any) -> Any:
     if mean is None or not is_trained(weight):
         return mean
     # Zeros that wait for the new weight. Until then XLA can use this memory, for clipping say.
-    weight = lax.optimization_barrier(weight)
-    # A NaN weight picks the other zero, which is as good.
+    weight = _reshard(lax.optimization_barrier(weight), mean)
+    # A NaN weight picks the other zero, which is as good: a window's first call ignores the sign.
     return jnp.where(weight == weight, jnp.zeros_like(mean), -jnp.zeros_like(mean))
-
-
-def _is_none(x: Any) -> bool:
-    return x is None
 
 
 def _trained_or(grad: Any, trained: Any, other: Any) -> Any:

@@ -11,9 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from adam_jax import _step
+from adam_jax import _step, _wrapper_checks
 from adam_jax._build import _NUMBERS
 from adam_jax._protocol import Transform
+from adam_jax._rounding import is_narrow
+from adam_jax._state import is_trained
 from adam_jax._types import Optimizer
 
 
@@ -22,17 +24,13 @@ class Injected(Transform):
     factory: Callable[..., Any]
     arguments: dict[str, Any]
     static: dict[str, Any]
+    dtype: Any
 
     def schedulable(self) -> Iterable[Any]:
         return [*self.arguments.values(), *(x for n, x in self.static.items() if n in _NUMBERS)]
 
     def _wrapped(self, applies: bool) -> Any:
         def factory(**values: Any) -> Any:
-            if clash := sorted(values.keys() & self.static.keys()):
-                raise ValueError(
-                    f"hyperparams has {clash}, which this optimizer keeps out of its state. "
-                    "Build a new optimizer to change that."
-                )
             tx = self.factory(**values, **self.static)
             if not applies:
                 return tx
@@ -44,7 +42,7 @@ class Injected(Transform):
         keyword = inspect.Parameter.KEYWORD_ONLY
         signature = inspect.Signature([inspect.Parameter(name, keyword) for name in self.arguments])
         factory.__signature__ = signature  # type: ignore[attr-defined]
-        inject = optax.inject_hyperparams(factory, hyperparam_dtype=jnp.result_type(float))
+        inject = optax.inject_hyperparams(factory, hyperparam_dtype=_stored(self.dtype))
         return inject(**self.arguments)
 
     def check(self) -> None:
@@ -53,19 +51,52 @@ class Injected(Transform):
             first = {name: _first(x) if callable(x) else x for name, x in self.arguments.items()}
             self.factory(**first, **self.static)
 
+    def _checked(self, state: Any) -> Any:
+        _wrapper_checks.state(state, optax.InjectStatefulHyperparamsState, count=jnp.integer)
+        schedules = {name: x for name, x in self.arguments.items() if callable(x)}
+        for field, names in ("hyperparams", self.arguments), ("hyperparams_states", schedules):
+            if (found := sorted(getattr(state, field) or ())) != sorted(names):
+                raise ValueError(
+                    f"{field} has {found}, but this optimizer keeps {sorted(names)} there. Build "
+                    "the optimizer that you want, and pass the state through "
+                    "adam_jax.convert_state."
+                )
+        for name, x in self.arguments.items():
+            if is_trained(x) and not is_narrow(jnp.result_type(x)):
+                value = state.hyperparams[name]
+                _wrapper_checks.array(f"hyperparams[{name!r}]", value, jnp.shape(x), jnp.number)
+            elif name in schedules and not _is_stateful(x):
+                count = getattr(state.hyperparams_states[name], "count", None)
+                _wrapper_checks.array(f"hyperparams_states[{name!r}].count", count, (), jnp.integer)
+        return state
+
     def init(self, params: Any) -> Any:
         return self._wrapped(False).init(params)
 
     def update(self, grads: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
-        return self._wrapped(False).update(grads, state, params, **extra)
+        return self._wrapped(False).update(grads, self._checked(state), params, **extra)
 
     def step(self, params: Any, grads: Any, state: Any, **extra: Any) -> tuple[Any, Any]:
-        return self._wrapped(True).update(grads, state, params, **extra)
+        return self._wrapped(True).update(grads, self._checked(state), params, **extra)
+
+
+def _stored(dtype: Any) -> Any:
+    return jax.dtypes.canonicalize_dtype(float if dtype is None else dtype)
+
+
+def _is_wide(dtype: Any) -> bool:
+    try:
+        return _stored(dtype) in (jnp.float32, jnp.float64)
+    except TypeError:
+        return False
+
+
+def _is_stateful(schedule: Any) -> bool:
+    return hasattr(schedule, "init") and hasattr(schedule, "update")
 
 
 def _first(schedule: Any) -> Any:
-    stateful = hasattr(schedule, "init") and hasattr(schedule, "update")
-    return schedule(schedule.init() if stateful else jnp.zeros((), jnp.int32))
+    return schedule(schedule.init() if _is_stateful(schedule) else jnp.zeros((), jnp.int32))
 
 
 def _is_schedule(value: Callable[..., Any]) -> bool:
@@ -77,7 +108,7 @@ def _is_schedule(value: Callable[..., Any]) -> bool:
     return first.shape == () and first.dtype != bool
 
 
-def _is_static(name: str, value: Any) -> bool:
+def _is_static(name: str, value: Any, dtype: Any) -> bool:
     if "mask" in name or name.endswith("_fn") or isinstance(value, type | bool):
         return True
     is_rate = _NUMBERS.get(name) in ("b1", "b2")
@@ -86,7 +117,7 @@ def _is_static(name: str, value: Any) -> bool:
         return is_rate or not _is_schedule(value)
     if is_rate and isinstance(value, float):
         # So near 1, the state's dtype would change the average's memory by more than 1%.
-        return abs(float(jnp.result_type(float).type(value)) - value) > 0.01 * (1 - value)
+        return abs(float(_stored(dtype).type(value)) - value) > 0.01 * (1 - value)
     return not isinstance(value, int | float | jax.Array | np.ndarray | np.number)
 
 
@@ -97,13 +128,14 @@ def _as_stored(name: str, value: Any) -> Any:
 
 
 def inject_hyperparams(
-    factory: Callable[..., Any], static_args: str | Iterable[str] = ()
+    factory: Callable[..., Any], static_args: str | Iterable[str] = (), hyperparam_dtype: Any = None
 ) -> Callable[..., Optimizer]:
     """As ``optax.inject_hyperparams``, with the same state, safe defaults and `step`'s one pass.
 
-    Values are float32 (float64 with x64) whatever the weights are. Masks, dtypes, arguments named
-    ``*_fn`` and callables that do not map a count to a number stay out of the state. So does a
-    decay rate that is a schedule, or too near 1 for float32, which takes more than 0.999997.
+    Values are float32 (float64 with x64) whatever the weights are, unless ``hyperparam_dtype``
+    names one of the two. Masks, dtypes, arguments named ``*_fn`` and callables that do not map a
+    count to a number stay out of the state. So does a decay rate that is a schedule, or too near 1
+    for the dtype, which in float32 takes more than 0.999997.
 
     >>> tx = adam_jax.inject_hyperparams(adam_jax.adamw)(1e-3, mask=adam_jax.mask(min_rank=2))
     >>> state = tx.init(1.0)
@@ -119,6 +151,12 @@ def inject_hyperparams(
             f"Choose from {list(signature.parameters)}."
         )
 
+    if not _is_wide(hyperparam_dtype):
+        raise ValueError(
+            f"hyperparam_dtype={hyperparam_dtype!r} cannot hold a decay rate such as 0.999. "
+            "Pass jnp.float32 or jnp.float64, or leave it out."
+        )
+
     @functools.wraps(factory)
     def make(*args: Any, **kwargs: Any) -> Optimizer:
         bound = signature.bind(*args, **kwargs)
@@ -127,9 +165,11 @@ def inject_hyperparams(
         for name, parameter in signature.parameters.items():
             if parameter.kind is parameter.VAR_KEYWORD:
                 given |= given.pop(name)
-        static = {name: x for name, x in given.items() if name in named or _is_static(name, x)}
+        static = {
+            n: x for n, x in given.items() if n in named or _is_static(n, x, hyperparam_dtype)
+        }
         injected = {name: _as_stored(name, x) for name, x in given.items() if name not in static}
-        tx = Injected(factory, injected, static)
+        tx = Injected(factory, injected, static, hyperparam_dtype)
         tx.check()
         return tx.as_optax()
 

@@ -1,18 +1,21 @@
 """Skipping gradients that are not finite or far too large."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from adam_jax import _checks, _inspect, _rows, _rules
+from adam_jax import _checks, _inspect, _rows, _rules, _wrapper_checks
 from adam_jax._gate import Gate, Run
 from adam_jax._rates import Rate
 from adam_jax._state import is_trained, wide_dtype
+from adam_jax._tracing import is_traced
 from adam_jax._types import Optimizer, Scalar
 
 _WARM_UP = 10  # gradients that are seen before any is called a spike
+_LARGEST = float(jnp.finfo(jnp.float32).max)  # norms are float32
 _MEMORY = 100  # gradients that the usual norm averages
 
 
@@ -43,6 +46,10 @@ class Skip(Gate):
     def init(self, params: Any) -> SkipState:
         zeros = [jnp.zeros((), dtype) for dtype in ("int32", "int32", "float32", "int32")]
         return SkipState._make([*zeros, self.inner.init(params)])
+
+    def check(self, grads: Any, state: Any, params: Any) -> None:
+        counters = dict.fromkeys(("skipped", "skipped_in_a_row", "norms_seen"), jnp.integer)
+        _wrapper_checks.state(state, SkipState, usual_norm=jnp.floating, **counters)
 
     def advance(self, run: Run, grads: Any, state: SkipState, params: Any) -> SkipState:
         dense = _rows.as_dense(grads, params)[0]
@@ -78,11 +85,11 @@ def _above(name: str, value: Any, least: float) -> Any:
     if value is None:
         return None
     value = _checks.scalar(name, value)
-    if isinstance(value, jax.core.Tracer):
+    if is_traced(value):
         return value
     if not value > least:
         raise ValueError(f"{name}={value} is out of range. Pass a value above {least}, or None.")
-    return float(value)
+    return float(value) if value <= _LARGEST else math.inf
 
 
 def skip_bad_steps(
@@ -104,7 +111,7 @@ def skip_bad_steps(
     1.0 1
     """
     limits = _above("max_norm", max_norm, 0), _above("spike_ratio", spike_ratio, 1)
-    return Skip(tx, *limits).as_optax()
+    return Skip(_wrapper_checks.transformation(tx), *limits).as_optax()
 
 
 def skip_count(state: Any) -> jax.Array:

@@ -167,6 +167,11 @@ def test_what_cannot_be_added_to_gets_no_update():
     assert tx.update(grads, tx.init(params))[0] == {"key": None, "n": 0, "w": 0}
 
 
+def test_the_largest_options_work(step):
+    tx = skip_bad_steps(accumulate(ADAMW, 2**31 - 1), max_norm=1e39, spike_ratio=1e39)
+    assert run(step, tx, [grad(0)])[1].inner_state.mini_step == 1
+
+
 def test_an_equinox_model_with_its_functions():
     model = eqx.nn.MLP(2, 1, 3, 1, key=jax.random.key(0))
     tx = skip_bad_steps(accumulate(adam_jax.average_weights(ADAMW), 2))
@@ -216,6 +221,14 @@ def test_the_learning_rate_shows_through_the_wrappers():
     [
         (lambda: accumulate(ADAMW, 0), "every=0"),
         (lambda: accumulate(ADAMW, 2.5), "every=2.5"),
+        (lambda: accumulate(ADAMW, 2**31), "every=2147483648"),
+        (lambda: accumulate(ADAMW, 10**400), "every=1000"),
+        (lambda: accumulate(ADAMW, np.float32(2**31)), "every=2147483648"),
+        (lambda: accumulate(ADAMW, lambda _: 2**31), r"every\(0\)=2147483648"),
+        (lambda: accumulate(ADAMW, lambda count: count), r"every\(0\)=0"),
+        (lambda: accumulate(ADAMW, lambda count: count * jnp.nan), r"every\(0\)=nan"),
+        (lambda: accumulate(ADAMW, lambda _: jnp.ones(2)), "every must be one real number"),
+        (lambda: adam_jax.inverse_sqrt_schedule(1.0, 2**31), "steps_per_epoch=2147483648"),
         (lambda: accumulate(ADAMW, "2"), "every must be one real number"),
         (lambda: skip_bad_steps(ADAMW, max_norm=np.nan), "max_norm=nan"),
         (lambda: skip_bad_steps(ADAMW, spike_ratio=1), "spike_ratio=1.0"),

@@ -38,6 +38,18 @@ def test_injected_values_do_not_take_the_weights_dtype(adamw):
     assert {x.dtype for x in state.hyperparams.values()} == {np.dtype("float32")}
 
 
+def test_hyperparam_dtype():
+    with jax.enable_x64():
+        for dtype, want in (jnp.float32, "float32"), (None, "float64"):
+            tx = inject_hyperparams(adam_jax.adam, hyperparam_dtype=dtype)(0.1, b2=1 - 1e-9)
+            _, state = tx.update(1.0, tx.init(0.0))
+            assert {x.dtype.name for x in state.hyperparams.values()} == {want}
+            assert ("b2" in state.hyperparams) == (dtype is None)
+    for dtype in bf16, int, "single precision":
+        with pytest.raises(ValueError, match=r"hyperparam_dtype=.*Pass jnp\.float32"):
+            inject_hyperparams(adam_jax.adam, hyperparam_dtype=dtype)
+
+
 def test_optaxs_injection_with_bfloat16_names_the_remedy():
     with pytest.raises(ValueError, match="hyperparam_dtype"):
         optax.inject_hyperparams(adam_jax.adamw)(1e-3).init(jnp.ones(2, bf16))
