@@ -172,15 +172,13 @@ def test_convert_state_under_injected_hyperparameters():
 @pytest.mark.parametrize(
     ("old", "tx", "params"),
     [
-        (adam_jax.adam(), adam_jax.adamw(), W),
         (adam_jax.adam(), adam_jax.amsgrad(), W),
         (adam_jax.adam(), adam_jax.adabelief(), W),
-        (adam_jax.adam(), adam_jax.adam(schedule), W),
         (adam_jax.adam(storage="packed"), adam_jax.adamax(storage="packed"), W),
         (adam_jax.adam(), adam_jax.adam(storage="packed"), {"w": W["w"][:2]}),
         (adam_jax.adam(), adam_jax.adam(storage="packed"), {"v": W["w"]}),
     ],
 )
 def test_convert_state_refuses_another_optimizer_or_model(old, tx, params):
-    with pytest.raises(ValueError, match="changes only storage and rounding"):
+    with pytest.raises(ValueError, match="same kind of optimizer and the same weights"):
         adam_jax.convert_state(old.init(W), tx, params)
