@@ -11,9 +11,8 @@ import optax
 
 from adam_jax import _checks, _rows, _unused, _wrapper_checks
 from adam_jax._gate import Gate, Run
-from adam_jax._state import filled_like, is_trained, wide_dtype
+from adam_jax._state import filled_like, is_trained, reshard, wide_dtype
 from adam_jax._tracing import is_traced
-from adam_jax._tree import _reshard
 from adam_jax._types import Number, Optimizer
 
 
@@ -26,7 +25,7 @@ def _zeros(weight: Any) -> jax.Array:
 @functools.partial(jax.jit, inline=True)
 def _mean_with(grad: Any, mean: jax.Array, seen: jax.Array) -> jax.Array:
     grad = jnp.asarray(grad, mean.dtype)
-    grad = _reshard(grad, mean) if grad.ndim else grad
+    grad = reshard(grad, mean) if grad.ndim else grad
     return _unused.marked(mean + (grad - mean) * (1 / seen.astype(mean.dtype)))
 
 

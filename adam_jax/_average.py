@@ -11,8 +11,7 @@ import optax
 from adam_jax import _checks, _inspect, _last, _protocol, _step, _wrapper_checks
 from adam_jax._protocol import Transform
 from adam_jax._rates import Rate, inverse_correction
-from adam_jax._state import is_trained, wide_dtype
-from adam_jax._tree import _reshard
+from adam_jax._state import is_trained, reshard, wide_dtype
 from adam_jax._types import Optimizer, Scalar
 from adam_jax._unused import is_none
 
@@ -40,7 +39,7 @@ def _add(count: Any, average: Any, params: Any, decay: Any, gain: Any) -> Any:
     def add(old: Any, weight: Any) -> Any:
         if not is_trained(weight):
             return old
-        weight = _reshard(weight.astype(old.dtype), old)
+        weight = reshard(weight.astype(old.dtype), old)
         return Rate(*(x.astype(old.dtype) for x in rate)).average(old, weight)
 
     return jax.tree.map(add, average, params)
@@ -54,6 +53,10 @@ def _check_average(state: AverageState, grads: Any, params: Any) -> None:
 class Average(Transform):
     inner: Any
     decay: Any
+
+    @property
+    def rounds(self) -> bool:
+        return _protocol.rounds(self.inner)
 
     def init(self, params: Any) -> AverageState:
         count = jnp.zeros((), jnp.int32)
@@ -81,7 +84,7 @@ class Average(Transform):
         self._check(grads, state, params)
         updates, inner = _protocol.update(self.inner, grads, state.inner_state, params, **extra)
         placed = jax.tree.map(
-            lambda u, p: _reshard(u, p) if is_trained(u) else u, updates, params, is_leaf=is_none
+            lambda u, p: reshard(u, p) if is_trained(u) else u, updates, params, is_leaf=is_none
         )
         return updates, self._after(state, _last.apply(params, placed), inner)
 
@@ -120,7 +123,7 @@ def averaged_weights(state: Any, params: Any) -> Any:
         if average is None or not is_trained(weight):
             return weight
         # A copy, so that it outlives a state that is donated.
-        return _reshard(jnp.array(average, jnp.result_type(weight), copy=True), weight)
+        return reshard(jnp.array(average, jnp.result_type(weight), copy=True), weight)
 
     found = _inspect.part_of(state, AverageState, "average_weights")
     _check_average(found, None, params)

@@ -71,7 +71,7 @@ def number(name: str, value: Any) -> Any:
 def count(name: str, value: Any) -> Any:
     """Returns a whole number that an int32 counter can reach as an int, and a tracer as it is."""
     number = value if isinstance(value, int) else scalar(name, value)
-    if isinstance(number, jax.core.Tracer):
+    if is_traced(number):
         return number
     number = number if isinstance(number, int) else float(number)
     if not (1 <= number < 2**31 and number % 1 == 0):

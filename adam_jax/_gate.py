@@ -13,9 +13,8 @@ from jax import lax
 from adam_jax import _protocol, _rows, _step, _unused
 from adam_jax._protocol import Transform
 from adam_jax._rounding import is_narrow
-from adam_jax._state import is_trained, zero_update
+from adam_jax._state import is_trained, reshard, zero_update
 from adam_jax._tracing import is_traced
-from adam_jax._tree import _reshard
 from adam_jax._unused import is_none
 
 # (whether to run, the inner state, a mean) -> (the inner state, the mean). Unless it is None, the
@@ -24,7 +23,7 @@ Run = Callable[[Any, Any, Any], tuple[Any, Any]]
 
 
 def _like(x: Any, was: Any) -> Any:
-    return _reshard(jnp.asarray(x, jnp.result_type(was)), was) if is_trained(was) else x
+    return reshard(jnp.asarray(x, jnp.result_type(was)), was) if is_trained(was) else x
 
 
 def _when(due: Any, fn: Callable[[Any], Any], old: Any, in_place: bool) -> Any:
@@ -92,6 +91,10 @@ class Gate(Transform):
     """A subclass writes `advance` once, and gets ``update`` and ``step`` from it."""
 
     inner: Any
+
+    @property
+    def rounds(self) -> bool:
+        return _protocol.rounds(self.inner)
 
     def check(self, grads: Any, state: Any, params: Any) -> None:
         """Refuses a state whose own fields do not fit."""
@@ -172,7 +175,7 @@ def _cleared_after(mean: Any, weight: Any) -> Any:
     if mean is None or not is_trained(weight):
         return mean
     # Zeros that wait for the new weight. Until then XLA can use this memory, for clipping say.
-    weight = _reshard(lax.optimization_barrier(weight), mean)
+    weight = reshard(lax.optimization_barrier(weight), mean)
     # A NaN weight picks the other zero, which is as good: a window's first call ignores the sign.
     return jnp.where(weight == weight, jnp.zeros_like(mean), -jnp.zeros_like(mean))
 

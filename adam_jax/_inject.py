@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from adam_jax import _step, _wrapper_checks
+from adam_jax import _protocol, _step, _wrapper_checks
 from adam_jax._build import _NUMBERS
 from adam_jax._protocol import Transform
 from adam_jax._rounding import is_narrow
@@ -45,11 +45,15 @@ class Injected(Transform):
         inject = optax.inject_hyperparams(factory, hyperparam_dtype=_stored(self.dtype))
         return inject(**self.arguments)
 
-    def check(self) -> None:
+    @property
+    def rounds(self) -> bool:
+        return _protocol.rounds(self.first())
+
+    def first(self) -> Any:
         """Shows the factory the first values. Under ``jit`` it sees tracers, and cannot check."""
         with jax.ensure_compile_time_eval():
             first = {name: _first(x) if callable(x) else x for name, x in self.arguments.items()}
-            self.factory(**first, **self.static)
+            return self.factory(**first, **self.static)
 
     def _checked(self, state: Any) -> Any:
         _wrapper_checks.state(state, optax.InjectStatefulHyperparamsState, count=jnp.integer)
@@ -170,7 +174,7 @@ def inject_hyperparams(
         }
         injected = {name: _as_stored(name, x) for name, x in given.items() if name not in static}
         tx = Injected(factory, injected, static, hyperparam_dtype)
-        tx.check()
+        tx.first()
         return tx.as_optax()
 
     return make

@@ -12,8 +12,7 @@ import numpy as np
 import optax
 
 from adam_jax import _packed
-from adam_jax._state import is_trained
-from adam_jax._tree import _reshard
+from adam_jax._state import is_trained, reshard
 
 
 @jax.custom_jvp
@@ -86,7 +85,7 @@ def _flags(used: Any, node: Any) -> list[Any] | None:
 def _one(flag: Any, stepped: Any, idle: Any) -> Any:
     if flag is None:
         return stepped
-    return jnp.where(flag, _reshard(stepped, idle).astype(jnp.result_type(idle)), idle)
+    return jnp.where(flag, reshard(stepped, idle).astype(jnp.result_type(idle)), idle)
 
 
 def choose(used: Any, stepped: Any, idle: Any) -> Any:
