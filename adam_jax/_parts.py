@@ -35,7 +35,8 @@ class Part(NamedTuple):
 
     @property
     def log_products(self) -> dict[str, Any]:
-        return self.own.log_products if isinstance(self.own, ScheduledState) else {}
+        found = self.own.log_products if isinstance(self.own, ScheduledState) else None
+        return found if isinstance(found, dict) else {}
 
     def holds(self, other: "Part") -> bool:
         return other.path[: len(self.path)] == self.path

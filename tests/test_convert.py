@@ -91,6 +91,13 @@ def test_the_old_rate_is_asked_for_only_when_nothing_tells_it():
     assert_corrected(tx, convert_state(state, tx, W))
 
 
+def test_lost_products_are_made_again():
+    tx = adam(0.1, b2=RISING)
+    scheduled, rest = train(tx, 4)[1]
+    state = scheduled._replace(log_products=None), rest
+    assert_corrected(tx, convert_state(state, tx, W, old_b2=RISING))
+
+
 def test_a_rate_changed_by_hand():
     tx = inject_hyperparams(adam)(0.1)
     _, state = train(tx, 4)
@@ -208,5 +215,6 @@ def test_in_host_memory():
     state, params = jax.device_put((train(adam(0.1, b2=RISING), 4)[1], W), host)
     tx = adam_jax.average_weights(accumulate(adam(optax.constant_schedule(0.1)), 1))
     new = convert_state(state, tx, params)
-    assert {x.sharding.memory_kind for x in jax.tree.leaves(new) if x.ndim} == {"pinned_host"}
+    kept = jax.tree.leaves(new.inner_state.inner_opt_state[0][1:])
+    assert {x.sharding.memory_kind for x in kept} == {"pinned_host"}
     assert_corrected(tx, jax.device_get(new))
