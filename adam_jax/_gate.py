@@ -63,9 +63,14 @@ def _run(
             return result, inner, optax.tree.zeros_like(mean)
         return result, inner, jax.tree.map(_cleared_after, mean, result, is_leaf=is_none)
 
+    def keeping(grads: Any, result: Any, inner: Any) -> Any:
+        # Some of Optax's links erase the state of a leaf whose gradient is None.
+        result, new = call(grads, result, inner)
+        return result, jax.tree.map(lambda a, b: b if a is None else a, new, inner, is_leaf=is_none)
+
     def plain(old: Any) -> Any:
         result, inner, mean = old
-        result, inner = call(_given(grads, mean), result, inner)
+        result, inner = keeping(_given(grads, mean), result, inner)
         return cleared(result, inner, mean)
 
     used = None if old[2] is None else _unused.absent(grads, old[2], old[0])
@@ -76,8 +81,8 @@ def _run(
         # Which leaves were used is known only as the program runs, and None cannot wait for that.
         result, inner, mean = old
         given = _given(grads, mean)
-        stepped = call(_unused.filled(given, mean, used), result, inner)
-        idle = call(given, result, inner)
+        stepped = keeping(_unused.filled(given, mean, used), result, inner)
+        idle = keeping(given, result, inner)
         result = _unused.choose(used, stepped[0], idle[0])
         return cleared(result, _unused.choose_state(used, stepped[1], idle[1]), mean)
 

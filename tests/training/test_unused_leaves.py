@@ -98,7 +98,7 @@ def test_use_is_forgotten_with_the_window(take):
 
 @pytest.mark.parametrize("take", JITTED[:2])
 def test_in_groups_and_with_optaxs_links(take):
-    groups = {"x": adam_jax.adam(0.1, storage="packed"), "y": optax.sgd(1.0)}
+    groups = {"x": adam_jax.adam(0.1, storage="packed"), "y": optax.sgd(1.0, momentum=0.9)}
     inner = optax.partition(groups, {"a": "x", "b": "y", "c": "x", "d": "y"})
     tx, params = accumulate(inner, 2), dict.fromkeys("abcd", jnp.ones(()))
     calls = [dict.fromkeys("abcd") | {"b": 1.0, "c": 1.0}, dict.fromkeys("abcd")]
