@@ -11,7 +11,7 @@ import optax
 from adam_jax import _checks, _inspect, _last, _protocol, _step, _wrapper_checks
 from adam_jax._protocol import Transform
 from adam_jax._rates import Rate, inverse_correction
-from adam_jax._state import is_trained, reshard, wide_dtype
+from adam_jax._state import is_trained, on_device, reshard, wide_dtype
 from adam_jax._types import Optimizer, Scalar
 from adam_jax._unused import is_none
 
@@ -27,7 +27,7 @@ class AverageState(NamedTuple):
 def _start(weight: Any) -> jax.Array:
     if not is_trained(weight):
         return jnp.zeros(jnp.shape(weight), jnp.float32)
-    return jnp.array(weight, wide_dtype(weight), copy=True)
+    return jnp.array(on_device(weight), wide_dtype(weight), copy=True)
 
 
 @functools.partial(jax.jit, inline=True)

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from adam_jax import _packed, _state
+from adam_jax import _packed, _state, _validate
 from adam_jax._inspect import moments
 from adam_jax._parts import SAME, Part, arrays, copy, known
 
@@ -53,6 +53,7 @@ def masked_out(olds: list[Part], news: list[Part], params: Any) -> set[tuple]:
 
 def check_same(olds: list[Part], new: Part) -> None:
     for old in olds:
+        _validate.moments(old.core, batched=True)
         if not _state.same_moments(old.core, new.core):
             raise ValueError(
                 f"{old.name} is {type(old.core).__name__}, where tx keeps "
@@ -77,7 +78,6 @@ def convert(olds: list[Part], factors: list[dict[str, float]], fresh: Any) -> An
     first, packed = olds[0], type(fresh) in _packed.LAYOUTS
     is_same = type(first.core) is type(fresh) and weights(first) == _held(fresh)
     if packed and is_same and not factors[0]:
-        jax.eval_shape(moments, first.core)  # A copy would cast damaged codes and scales.
         return copy(first.core, fresh, first.name)
     found = {
         path: _scaled(x, factor.get(path[0].key, 1))

@@ -184,8 +184,8 @@ class Optimizer(Transform):
             found = jax.tree.map(lambda _: "...", state, is_leaf=_is_data)
             raise ValueError(
                 f"state is {found}, which this optimizer's init did not make: it keeps "
-                f"{fitting.__name__} and has the parts {self.links}. To change storage or "
-                "rounding during a run, use adam_jax.convert_state."
+                f"{fitting.__name__} and has the parts {self.links}. To change storage, "
+                "rounding, schedules or wrappers during a run, use adam_jax.convert_state."
             )
         _validate.moments(moments, batched)
         runs = None if batched else ()
