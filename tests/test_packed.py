@@ -66,7 +66,7 @@ def test_the_mean_step_stays_within_5_percent_of_float64(name, backend, b1, b2):
     along, distance = (got * np.sign(want.update)).sum(0), np.abs(want.update).sum(0)
     for history, x, y in zip(HISTORIES, along, distance, strict=True):
         if name == "yogi" and history.endswith("1e-12"):
-            continue  # The next test has enough weights for these.
+            continue  # Too small for Yogi's mu to hold: see the next two tests.
         assert x / y == pytest.approx(1, abs=0.05), history
 
 
@@ -77,6 +77,24 @@ def test_yogi_keeps_a_gradient_far_below_its_first_nu():
     got = wide(scan(tx, g * w, w)[0]).mean(1)
     want = reference.run("yogi", g, learning_rate=1.0, eps=1e-16).update
     assert got.sum() / want.sum() == pytest.approx(1, abs=0.05)
+
+
+def test_yogi_takes_no_larger_step_for_a_gradient_too_small_to_hold():
+    # Beside Yogi's first nu of 1e-6, mu gains 1e-8 of its smallest code, which float32 loses. The
+    # true steps are below 1e-9, and a single code that is rounded up gives one above 1e-4.
+    tx, g = adam_jax.yogi(1.0, eps=1e-16, storage="packed"), np.full((200, 1), 1e-12, "f")
+    w = np.ones(1024, np.float32)
+    got, state = scan(tx, g * w, w)
+    want = reference.run("yogi", g, learning_rate=1.0, eps=1e-16).update
+    assert np.all(np.abs(got - want) <= 1.001 * np.abs(want))
+    assert adam_jax.moments(state)[1].mean() == pytest.approx(1e-6, rel=0.02)
+
+
+def test_adopts_mu_reaches_a_large_clip():
+    tx = adam_jax.adopt(1.0, clip_value_fn=lambda _: 100.0, storage="packed")
+    # Each gradient is so far above the last that it is clipped.
+    g = np.float32(200.0 ** np.arange(-2, 8))[:, None] * np.ones(4096, np.float32)
+    assert scan(tx, g, g[0])[0][-1].mean() == pytest.approx(-100 * (1 - 0.9**9), rel=0.02)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))

@@ -90,6 +90,44 @@ def test_a_float16_update_does_not_underflow_between_links(how):
     assert_moves_as_float32(adam_jax.chain(*links), jnp.float16, how)
 
 
+def test_an_earlier_optimizer_in_the_chain_does_not_round_too():
+    # Rounded, nearly all of the first one's updates would reach the second as zeros.
+    links = adam_jax.adam(1e-6), optax.scale(-1), adam_jax.adam(1e-4)
+    assert_moves_as_float32(adam_jax.chain(*links), bf16, adam_jax.step)
+
+
+WRAPPERS = {
+    "chain": adam_jax.chain,
+    "accumulate": lambda tx: adam_jax.accumulate(tx, 2),
+    "skip_bad_steps": adam_jax.skip_bad_steps,
+    "average_weights": adam_jax.average_weights,
+    "inject_hyperparams": lambda tx: adam_jax.inject_hyperparams(lambda unused: tx)(1.0),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_our_chain_rounds_after_a_wrapper_of_optaxs(wrapper):
+    tx = adam_jax.chain(WRAPPERS[wrapper](optax.adam(1e-4)))
+    assert_moves_as_float32(tx, bf16, through_update)
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_a_wrapper_of_ours_at_the_end_of_a_chain_steps_as_it_does_alone(wrapper):
+    tx = WRAPPERS[wrapper](ADAMW)
+    assert_same_bits(train(adam_jax.chain(optax.identity(), tx), bf16)[0], train(tx, bf16)[0])
+
+
+def test_optaxs_16_bit_moment_still_decays():
+    tx, w = optax.adam(1e-4), jnp.ones(1024, bf16)
+
+    def body(state, size):
+        return adam_jax.step(tx, w, size * w, state)[1], None
+
+    nu = jax.lax.scan(body, tx.init(w), jnp.arange(2000) < 1000)[0][0].nu
+    assert nu.dtype == bf16
+    assert wide(nu).mean() == pytest.approx((1 - 0.999**1000) * 0.999**1000, rel=0.02)
+
+
 def test_a_direction_alone_is_rounded_by_step():
     tx, w = adam_jax.scale_by_rms(eps=1e8), jnp.ones(16384, bf16)
     assert wide(adam_jax.step(tx, w, 10 * w, tx.init(w))[0]).mean() == pytest.approx(
