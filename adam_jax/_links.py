@@ -67,6 +67,11 @@ class _Rounded(Chain):
     def init(self, params: Any) -> Any:
         return self.links[0].init(jax.tree.map(_widened, params)), self.links[1].init(params)
 
+    def _lead(self, grads: Any, state: Any, params: Any, extra: Any) -> tuple[Any, tuple]:
+        # A small update would underflow in float16 before it is rounded.
+        grads, params = jax.tree.map(_widened, (grads, params))
+        return super()._lead(grads, state, params, extra)
+
     def step(self, params: Any, grads: Any, state: Any, **extra: Any) -> tuple[Any, Any]:
         _rows.refuse(grads)
         return super().step(params, grads, state, **extra)
@@ -76,7 +81,8 @@ def round_weights(tx: Any, rounding: Rounding = "stochastic") -> Optimizer:
     """Wraps any transformation so that its ``update`` rounds 16-bit weights as you choose.
 
     `chain` and `step` already round stochastically. This adds the other kinds, and a count of its
-    own for the random bits. The state is ``(tx's state, the rounding's state)``.
+    own for the random bits. ``tx`` is given float16 arrays as float32.
+    The state is ``(tx's state, the rounding's state)``.
 
     >>> tx = adam_jax.round_weights(optax.sgd(1e-3))
     >>> w = jnp.ones(10_000, jnp.bfloat16)

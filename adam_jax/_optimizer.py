@@ -1,9 +1,10 @@
 """An optimizer: a rule, a storage and a few links, fused behind Optax's state."""
 
+import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -18,10 +19,23 @@ from adam_jax._tracing import is_traced
 
 # While this is set, `init` returns the optimizer itself. That shows where in a state it stands.
 locating = contextvars.ContextVar("locating", default=False)
-# While this is a list, the `init` of an optimizer that rounds adds its rounding and its weights.
-roundings: contextvars.ContextVar[list | None] = contextvars.ContextVar("roundings", default=None)
+# While this is set, `update` leaves 16-bit weights to its caller. jit's cache knows of it.
+deferred = jax.make_user_context(default_value=False)
+_asked: contextvars.ContextVar[list | None] = contextvars.ContextVar("asked", default=None)
 # The links that keep an array for each weight.
 _PER_WEIGHT = {optax.TraceState: "trace", CompensationState: "residual"}
+
+
+@contextlib.contextmanager
+def deferring() -> Iterator[list[tuple[str, Any]]]:
+    """Sets `deferred`, and collects the rounding and the weights of each optimizer that runs."""
+    asked: list[tuple[str, Any]] = []
+    token = _asked.set(asked)
+    try:
+        with deferred(True):
+            yield asked
+    finally:
+        _asked.reset(token)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -63,8 +77,6 @@ class Optimizer(Transform):
     def init(self, params: Any) -> Any:
         if locating.get():
             return self
-        if (seen := roundings.get()) is not None and not self.is_direction:
-            seen.append((self.plan.program.rounding, params))
         parts = [self._init_link(link, params) for link in self.links]
         return parts[0] if len(parts) == 1 else tuple(parts)
 
@@ -147,7 +159,15 @@ class Optimizer(Transform):
                 "params is None, but this optimizer reads the weights. "
                 "Call update(grads, state, params)."
             )
-        return self._run(self.plan, grads, state, params)
+        plan = self.plan
+        if deferred.value and not self.is_direction:
+            if (asked := _asked.get()) is not None:
+                asked.append((program.rounding, params))
+            if program.rounding != "nearest":
+                plan = dataclasses.replace(
+                    plan, program=dataclasses.replace(program, rounding="update")
+                )
+        return self._run(plan, grads, state, params)
 
     def step(self, params: Any, grads: Any, state: Any, **extra: Any) -> tuple[Any, Any]:
         program = dataclasses.replace(self.plan.program, applies=True)

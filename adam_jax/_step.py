@@ -6,7 +6,7 @@ from typing import Any
 import optax
 
 from adam_jax import _last, _protocol, _rows
-from adam_jax._optimizer import Optimizer
+from adam_jax._optimizer import Optimizer, deferred
 from adam_jax._protocol import Transform
 
 
@@ -57,22 +57,19 @@ class Chain(Transform):
     def _lead(self, grads: Any, state: Any, params: Any, extra: Any) -> tuple[Any, tuple]:
         """Runs every link but the last."""
         states = []
-        for link, part in zip(self.links[:-1], state, strict=False):
-            grads, part = _protocol.update(link, grads, part, params, **extra)
-            states.append(part)
+        with deferred(deferred.value or _last.is_needed(params)):
+            for link, part in zip(self.links[:-1], state, strict=False):
+                grads, part = _protocol.update(link, grads, part, params, **extra)
+                states.append(part)
         return grads, tuple(states)
 
-    def _rounds_by_itself(self, params: Any) -> bool:
-        """Whether rounding comes last anyway: the last link does it, and no other."""
-        if not _last.is_needed(params):
-            return True
-        lead = Chain(self.links[:-1])
-        return _protocol.rounds(self.links[-1]) and not _last.survey(lead, params)[1]
+    def _ends_unrounded(self, params: Any) -> bool:
+        return not _protocol.rounds(self.links[-1]) and _last.is_needed(params)
 
     def update(self, grads: Any, state: Any, params: Any, **extra: Any) -> tuple[Any, Any]:
         _rows.refuse(grads)
         self._check(state)
-        if not self._rounds_by_itself(params):
+        if not deferred.value and self._ends_unrounded(params):
             return _last.run(self.as_optax(), grads, state, params, extra, applies=False)
         grads, states = self._lead(grads, state, params, extra)
         updates, last = _protocol.update(self.links[-1], grads, state[-1], params, **extra)
@@ -81,7 +78,7 @@ class Chain(Transform):
     def step(self, params: Any, grads: Any, state: Any, **extra: Any) -> tuple[Any, Any]:
         self._check(state)
         dense, weights, restore = _rows.as_dense(grads, params, state[:-1])
-        if dense is grads and not self._rounds_by_itself(params):
+        if dense is grads and self._ends_unrounded(params):
             return _last.run(self.as_optax(), grads, state, params, extra, applies=True)
         dense, states = self._lead(dense, state, weights, extra)
         params, last = step(self.links[-1], params, restore(dense), state[-1], **extra)

@@ -152,7 +152,7 @@ def _prepare(
     rounding, grad = program.rounding, arrays["grad"]
     if "param" not in arrays:
         rounding = "nearest"
-    elif not is_narrow(arrays["param"].dtype):
+    elif rounding == "update" or not is_narrow(arrays["param"].dtype):
         # Next to the rest of a 16-bit update, the decay of a wider weight would round away.
         cut = not program.applies and is_narrow(grad.dtype) and counted
         rounding = "update" if cut and rounding != "nearest" else "nearest"

@@ -39,9 +39,11 @@ def array(name: str, value: Any, shape: tuple[int, ...], kind: Any) -> None:
     if jnp.shape(value) != shape:
         raise ValueError(f"{name} has shape {jnp.shape(value)}, not {shape}. {RESTORE}")
     dtype = jax.dtypes.result_type(value)
-    if not jnp.issubdtype(dtype, kind) or dtype.itemsize < 4:
+    # The mean of several states has floats for counts.
+    is_mean = kind is jnp.integer and jnp.issubdtype(dtype, jnp.floating)
+    if not (jnp.issubdtype(dtype, kind) or is_mean) or dtype.itemsize < 4:
         raise ValueError(
-            f"{name} is {dtype}, not a {kind.__name__} type of at least 32 bits. {CONVERT}"
+            f"{name} is {dtype}, and has to be {kind.__name__}, in 32 bits or more. {CONVERT}"
         )
 
 

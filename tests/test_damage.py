@@ -135,3 +135,19 @@ def test_a_uint16_weight_is_not_taken_for_codes(storage, grad):
     tx, w = adam_jax.adam(2.0, **STORAGES[storage]), jnp.full(4, 100, jnp.uint16)
     for update in (tx.update, jax.jit(tx.update)):
         assert_same_bits(optax.apply_updates(w, update(jnp.ones(4, grad), tx.init(w))[0]), w)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda tx: adam_jax.accumulate(tx, 1),
+        adam_jax.skip_bad_steps,
+        adam_jax.average_weights,
+        lambda tx: adam_jax.inject_hyperparams(adam_jax.adamw)(1e-4),
+    ],
+)
+def test_the_mean_of_a_wrappers_states_trains_on(wrap):
+    tx = wrap(adam_jax.adamw())
+    state = adam_jax.step(tx, W, W, tx.init(W))[1]
+    mean = jax.tree.map(lambda x: (x + x) / 2, state)
+    assert_same_bits(adam_jax.step(tx, W, W, mean)[0], adam_jax.step(tx, W, W, state)[0])

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
@@ -159,21 +158,6 @@ def _may_run(ctx: Any, call: Call) -> bool:
     return call.signature.fits(k, own, call.ids, leaves)
 
 
-def _narrowed(role: str, ctx: Any, operands: Any, call: Call) -> tuple[Any, Any, Call]:
-    """Passes what a cast to float32 was made from, or XLA would write the cast to memory."""
-    signature, dtypes = call.signature, dict(call.signature.arrays)
-    if signature.whole or dtypes.get(role) != np.float32:
-        return ctx, operands, call
-    places = slice(1 + len(signature.own) + list(dtypes).index(role), None, len(dtypes))
-    narrow = list(map(surroundings.before_widening, operands[places]))
-    if any(x is None for x in narrow):
-        return ctx, operands, call
-    operands, avals, dtypes[role] = list(operands), list(ctx.avals_in), np.dtype(jnp.bfloat16)
-    operands[places], avals[places] = narrow, [x.update(dtype=dtypes[role]) for x in avals[places]]
-    call = call._replace(signature=signature._replace(arrays=tuple(dtypes.items())))
-    return dataclasses.replace(ctx, avals_in=avals), operands, call
-
-
 def _lower(ctx: Any, *operands: Any, call: Call) -> Any:
     run, signature = call.plain, call.signature
     try:
@@ -181,10 +165,8 @@ def _lower(ctx: Any, *operands: Any, call: Call) -> Any:
         if usable and signature.whole and _needs_two_passes(signature):
             if call.forced or not _xla_alone_is_faster(call, ctx.avals_in):
                 run = call.in_two_passes
-        elif usable:
-            narrowed = _narrowed("grad", *_narrowed("param", ctx, operands, call))
-            if target := _target(narrowed[2].signature):
-                return _call_kernel(*narrowed, target)
+        elif usable and (target := _target(signature)):
+            return _call_kernel(ctx, operands, call, target)
     except Exception as error:
         if call.forced:
             raise handler.refusal(handler.describe(error)) from error

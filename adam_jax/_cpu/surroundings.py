@@ -27,14 +27,6 @@ def is_outermost() -> bool:
     return _is_main(ir.InsertionPoint.current.block.owner)
 
 
-def before_widening(value: Any) -> Any:
-    """Returns the bfloat16 array that this one is a cast of, or None."""
-    if isinstance(value, ir.BlockArgument) or value.owner.name != "stablehlo.convert":
-        return None
-    source = value.owner.operands[0]
-    return source if isinstance(source.type.element_type, ir.BF16Type) else None
-
-
 def last_product(weight: Any) -> Any:
     """Returns an element of the latest matrix product here that reads this weight, or None.
 
