@@ -59,7 +59,7 @@ def _moved(
 ) -> tuple[Array, Any]:
     placed: list[Any] = [x if x is None else reshard(x, arrays[0]) for x in arrays]
     weight, update, residual, grad = placed
-    if clock is None:
+    if not (counted := clock is not None):
         # A 16-bit gradient has few values. The whole leaf changes whenever any weight in it moves.
         words = lax.bitcast_convert_type(weight.astype(jnp.float32), jnp.uint32)
         clock = jnp.sum(_rounding.scramble(words ^ _rounding.element_index(weight)), dtype="uint32")
@@ -67,6 +67,8 @@ def _moved(
     seeds = _rounding.leaf_seeds(clock, 1, extra=~leaf)
     # The gradient is the better data: Adam's first update is the same whatever its size.
     noise = _rounding.noise_for(update if grad is None else grad, seeds, 0)
+    # Fully mixed bits make a step in which no weight moves, and the digest stands still, rare.
+    noise = noise if counted else _rounding.Noise(_rounding.scramble(noise.hashed))
     moved = _weights.move(rounding, weight, update, residual, noise, dtype)
     residual = None if residual is None else reshard(moved.residual, arrays[2])
     return moved.weight if applies else reshard(moved.update, arrays[1]), residual
