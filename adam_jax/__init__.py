@@ -1,43 +1,46 @@
 """The Adam family for JAX: Optax's interface, exact, compact and fast."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from adam_jax._accumulate import accumulate
-from adam_jax._adam import adam, adamw, nadam, nadamw
-from adam_jax._average import AverageState, average_weights, averaged_weights
-from adam_jax._convergent import adamax, adamaxw, adamnc, adopt, amsgrad, yogi
-from adam_jax._convert import convert_state
-from adam_jax._cpu import which_backend
-from adam_jax._inject import inject_hyperparams
-from adam_jax._inspect import learning_rate, moments, step_count
-from adam_jax._links import (
+from adam_jax import extend
+from adam_jax._backends.dispatch import which_backend
+from adam_jax._base.rows import Rows
+from adam_jax._engine.state import ScheduledState
+from adam_jax._rules.adabelief import adabelief, scale_by_belief
+from adam_jax._rules.adam import adam, adamw, lamb, nadam, nadamw, scale_by_adam
+from adam_jax._rules.adamax import adamax, adamaxw, scale_by_adamax
+from adam_jax._rules.adamnc import adamnc
+from adam_jax._rules.adan import adan
+from adam_jax._rules.ademamix import ademamix
+from adam_jax._rules.adopt import adopt, scale_by_adopt
+from adam_jax._rules.amsgrad import amsgrad, scale_by_amsgrad
+from adam_jax._rules.atan2 import adam_atan2
+from adam_jax._rules.links import (
+    CountState,
     inverse_sqrt_schedule,
-    round_weights,
     scale_by_bias_correction,
     scale_by_moments,
     scale_by_step_size,
 )
-from adam_jax._masks import mask
-from adam_jax._packed import PackedAdamaxState, PackedAdoptState, PackedState
-from adam_jax._pytorch import from_pytorch
-from adam_jax._pytorch_export import to_pytorch
-from adam_jax._rows import Rows
-from adam_jax._scale_by import (
-    scale_by_adam,
-    scale_by_adamax,
-    scale_by_adopt,
-    scale_by_amsgrad,
-    scale_by_belief,
-    scale_by_radam,
-    scale_by_rms,
-    scale_by_stddev,
-    scale_by_yogi,
-)
-from adam_jax._skip import SkipState, skip_bad_steps, skip_count
-from adam_jax._state import CompensationState, CountState, ScheduledState
-from adam_jax._step import chain, step
-from adam_jax._variants import adabelief, adam_atan2, lamb, radam, rmsprop
+from adam_jax._rules.radam import radam, scale_by_radam
+from adam_jax._rules.rmsprop import rmsprop, scale_by_rms, scale_by_stddev
+from adam_jax._rules.schedule_free import schedule_free_adamw, schedule_free_eval_params
+from adam_jax._rules.yogi import scale_by_yogi, yogi
+from adam_jax._storage.packed.word import PackedAdamaxState, PackedAdoptState, PackedState
+from adam_jax._tools.convert.state import convert_state
+from adam_jax._tools.inspect import learning_rate, moments, step_count
+from adam_jax._tools.masks import mask
+from adam_jax._tools.pytorch.export import to_pytorch
+from adam_jax._tools.pytorch.load import from_pytorch
+from adam_jax._weights.formats import CompensationState
+from adam_jax._wrappers.accumulate import accumulate
+from adam_jax._wrappers.average import AverageState, average_weights, averaged_weights
+from adam_jax._wrappers.inject import inject_hyperparams
+from adam_jax._wrappers.round_weights import round_weights
+from adam_jax._wrappers.skip import SkipState, skip_bad_steps, skip_count
+from adam_jax._wrappers.stepping import chain, step
 from adam_jax.half_life import b2_from_half_life, rescale_b2
 
 if TYPE_CHECKING:
@@ -63,6 +66,8 @@ __all__ = [
     "adamaxw",
     "adamnc",
     "adamw",
+    "adan",
+    "ademamix",
     "adopt",
     "amsgrad",
     "average_weights",
@@ -70,6 +75,7 @@ __all__ = [
     "b2_from_half_life",
     "chain",
     "convert_state",
+    "extend",
     "from_pytorch",
     "inject_hyperparams",
     "inverse_sqrt_schedule",
@@ -95,6 +101,8 @@ __all__ = [
     "scale_by_stddev",
     "scale_by_step_size",
     "scale_by_yogi",
+    "schedule_free_adamw",
+    "schedule_free_eval_params",
     "skip_bad_steps",
     "skip_count",
     "step",
@@ -103,6 +111,14 @@ __all__ = [
     "which_backend",
     "yogi",
 ]
+
+# A pickled state names the module of each class. These are the names in checkpoints of 0.1.0.
+for _name in "_average", "_packed", "_skip", "_state":
+    sys.modules[f"{__name__}.{_name}"] = sys.modules[__name__]
+for _name in __all__:
+    if _name.endswith("State"):
+        globals()[_name].__module__ = __name__
+extend.SlotState.__module__ = extend.__name__
 
 
 def __getattr__(name: str) -> Any:

@@ -9,8 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from adam_jax._state import wide_dtype
-from adam_jax._tracing import is_traced
+from adam_jax._numerics.arrays import (
+    wide_dtype,
+)
+from adam_jax._numerics.tracing import is_traced
 
 
 def b2_from_half_life(half_life: Any, batch_size: Any = 1) -> Any:

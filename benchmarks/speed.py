@@ -174,6 +174,38 @@ def family(weights: float) -> None:
             ratios(f"{name}, {c.size(shapes):,}", seconds)
 
 
+def recipes(weights: float) -> None:
+    """The newer optimizers against their twins, on the transformer's tree."""
+
+    def cautious_step(u: jax.Array, g: jax.Array) -> jax.Array:
+        agrees = (u * g > 0).astype(u.dtype)
+        return u * agrees / jnp.maximum(agrees.mean(), 1e-3)
+
+    def cautious_update(grads: Any, state: Any, params: Any) -> Any:
+        # Optax has no cautious AdamW. This is its adamw, with the mask between the links.
+        updates, moments = optax.scale_by_adam().update(grads, state[0])
+        updates = jax.tree.map(cautious_step, updates, grads)
+        return jax.tree.map(lambda u, w: -1e-3 * (u + 1e-4 * w), updates, params), (
+            moments,
+            *state[1:],
+        )
+
+    pairs = {
+        "ademamix": (optax.contrib.ademamix(1e-3), adam_jax.ademamix()),
+        "adan": (optax.adan(1e-3), adam_jax.adan()),
+        "schedule_free_adamw": (
+            optax.contrib.schedule_free_adamw(),
+            adam_jax.schedule_free_adamw(),
+        ),
+        "cautious adamw": (
+            optax.GradientTransformation(PEER.init, cautious_update),
+            adam_jax.adamw(cautious=True),
+        ),
+    }
+    for name, pair in pairs.items():
+        ratios(name, both_ways(*pair, c.transformer(weights)))
+
+
 def frameworks(weights: float) -> None:
     """Other ways to call an optimizer, and whole training steps."""
     from benchmarks import interfaces
@@ -183,7 +215,7 @@ def frameworks(weights: float) -> None:
 
 
 def main() -> None:
-    sections = [large, small, eager, tracing, startup, sizes, family, frameworks]
+    sections = [large, small, eager, tracing, startup, sizes, family, recipes, frameworks]
     names = [section.__name__ for section in sections]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(names))

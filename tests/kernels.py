@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import adam_jax
-from adam_jax._cpu import handler
+from adam_jax._backends.cpu import handler
 
 
 def _kernel_is_expected():

@@ -12,7 +12,7 @@ import numpy as np
 _COMMON = {
     **{"learning_rate": 1e-3, "b1": 0.9, "b2": 0.999, "eps": 1e-8, "eps_root": 0.0},
     **{"weight_decay": 0.0, "independent_decay": False, "initial_scale": 0.0},
-    **{"nesterov": False, "bias_correction": True, "momentum": None},
+    **{"nesterov": False, "bias_correction": True, "momentum": None, "cautious": False},
 }
 DEFAULTS = {
     "adam": {},
@@ -30,6 +30,8 @@ DEFAULTS = {
     "yogi": {"eps": 1e-3, "initial_scale": 1e-6},
     "lamb": {"eps": 1e-6},
     "adam_atan2": {"a": 1.27, "b": 1.0},
+    "ademamix": {"b3": 0.9999, "alpha": 5.0},
+    "adan": {"b1": 0.98, "b2": 0.92, "b3": 0.99, "eps_root": 1e-8},
 }
 
 
@@ -114,6 +116,13 @@ def run(name, grads, weight=0.0, **options):
     elif name == "adabelief":
         v = average(np.abs(g - m) ** 2 + o.eps_root / (1 - b2), b2)
         u = divide(mean, np.sqrt(v / c2) + o.eps)
+    elif name == "ademamix":
+        u = over_root(mean + series(o.alpha) * average(g, series(o.b3)), v / c2)
+    elif name == "adan":
+        change, b3 = np.diff(g, axis=0, prepend=g[:1]), series(o.b3)
+        v = average(np.abs(g + (1 - b2) * change) ** 2, b3)
+        ahead = mean + (1 - b2) * average(change, b2) / c2
+        u = over_root(ahead, v / (correction(b3) if corrected else 1.0))
     elif name == "adam_atan2":
         u = o.a * _by_parts(lambda x: np.arctan2(x, o.b * np.sqrt(v / c2)), mean)
     else:
@@ -123,6 +132,9 @@ def run(name, grads, weight=0.0, **options):
             )
         u = over_root(mean, v / c2)
 
+    if o.cautious:
+        agrees = (u * g.conj()).real > 0
+        u = u * agrees / np.maximum(agrees.reshape(len(u), -1).mean(1), 1e-3).reshape(t.shape)
     lr, decay = series(o.learning_rate), series(o.weight_decay) * w
     if name == "lamb":
         u = u + decay

@@ -18,7 +18,7 @@ bf16 = jnp.bfloat16
 OPTIMIZERS = tuple(reference.DEFAULTS)
 # The rest only add weight decay to one of these.
 RULES = tuple(name for name in OPTIMIZERS if not name.endswith("w"))
-UNPACKABLE = ("amsgrad", "rmsprop", "adabelief")
+UNPACKABLE = ("amsgrad", "rmsprop", "adabelief", "ademamix", "adan")
 STORAGES = {
     "float": {},
     "bfloat16": {"mu_dtype": "bfloat16", "nu_dtype": "bfloat16"},

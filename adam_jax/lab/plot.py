@@ -1,13 +1,12 @@
 """Plots of runs, sweeps and reports. Each draws on `ax` or a new figure, and returns the axes."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from adam_jax.lab import theory
-from adam_jax.lab.report import ENOUGH, Report
 from adam_jax.lab.runs import Run
 from adam_jax.lab.sweeps import Sweep
 
@@ -17,6 +16,9 @@ try:
     from matplotlib.axes import Axes
 except ImportError as error:
     raise ImportError("Plots need matplotlib: pip install 'adam-jax[plot]'") from error
+
+if TYPE_CHECKING:
+    from adam_jax.lab.report import Report
 
 USUAL_SETTINGS = ((0.9, 0.999), (0.9, 0.95), (0.5, 0.999))
 
@@ -107,7 +109,7 @@ def counterexample_map(sweep: Sweep, n: int, ax: Axes | None = None) -> Axes:
     return _finish(ax, {}, below=True)
 
 
-def shares(report: Report, ax: Axes | None = None) -> Axes:
+def shares(report: "Report", ax: Axes | None = None) -> Axes:
     """The share of the ideal descent against b2, where the steps are bounded."""
     ax = ax or panels(1)
     bounded = np.isfinite([theory.max_step(report.b1, b2) for b2 in report.b2_grid])
@@ -116,7 +118,7 @@ def shares(report: Report, ax: Axes | None = None) -> Axes:
     ax.plot(b2, share, "o-", markersize=3)
     ax.fill_between(b2, share - error, share + error, alpha=0.25)
     ax.axhline(0, color="k", linewidth=0.8)
-    ax.axhline(100 * ENOUGH, color="grey", linewidth=0.8, linestyle=":")
+    ax.axhline(100 * theory.ENOUGH, color="grey", linewidth=0.8, linestyle=":")
     if report.b1:
         ax.axvspan(0, report.b1**2, color="grey", alpha=0.2, label="unbounded steps")
     marks = [("smallest", report.min_b2, "C3", "-"), ("suggested", report.suggested_b2, "C2", "-")]

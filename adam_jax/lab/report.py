@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from adam_jax.lab import theory
+from adam_jax.lab.theory import ENOUGH
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-ENOUGH = 0.9
 _SHOWN_B2 = (0.5, 0.9, 0.95, 0.99, 0.999, 0.9999)
 _CAVEAT = (
     "This is a local measurement, at these weights and for small steps. It is not a proof of "

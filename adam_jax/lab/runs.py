@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from adam_jax.extend import write_slots
 from adam_jax.lab import progress as bars
 from adam_jax.lab.checks import check_choice, check_count
 from adam_jax.lab.monitoring import monitors
@@ -169,27 +170,13 @@ def _record_epochs(epochs: int, records: Records) -> np.ndarray:
 
 
 def _with_moments(state: optax.OptState, moments: tuple[Any, Any]) -> optax.OptState:
-    def has_moments(node: Any) -> bool:
-        return {"mu", "nu"} <= set(getattr(node, "_fields", ()))
-
-    def is_masked(node: Any) -> bool:
-        return isinstance(node, optax.MaskedNode)
-
-    def cast(old: Any, new: Any) -> Any:
-        return old if is_masked(old) else jnp.asarray(new, old.dtype)
-
-    def fill(node: Any) -> Any:
-        if not has_moments(node):
-            return node
-        mu, nu = jax.tree.map(cast, (node.mu, node.nu), moments, is_leaf=is_masked)
-        return node._replace(mu=mu, nu=nu)
-
-    if not any(map(has_moments, jax.tree.leaves(state, is_leaf=has_moments))):
+    try:
+        return write_slots(state, mu=moments[0], nu=moments[1])
+    except ValueError as error:
         raise ValueError(
             "initial_moments needs a state with the fields mu and nu, and this optimizer's is "
             f"{jax.tree.structure(state)}. Use initial_moments='zero'."
-        )
-    return jax.tree.map(fill, state, is_leaf=has_moments)
+        ) from error
 
 
 def simulate(

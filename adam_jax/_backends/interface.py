@@ -1,0 +1,42 @@
+"""The interface of a back end that is faster than plain XLA where it can run."""
+
+from typing import NamedTuple, Protocol
+
+from adam_jax._leaf.records import Group, Leaf
+
+
+class Site(NamedTuple):
+    """Where a step will run. JAX knows this only when it lowers the program."""
+
+    platforms: tuple[str, ...]
+    is_alone: bool  # on one device, in this process
+    is_outermost: bool  # outside every loop, branch and inner jit
+
+
+class UnsupportedError(Exception):
+    """A back end has no translation for something that this step uses."""
+
+
+def describe(error: Exception) -> str:
+    return f"it failed with {type(error).__name__}: {error}"
+
+
+class Backend(Protocol):
+    """Its methods are asked twice: while tracing, with no site, and again at lowering.
+
+    The group's arrays may then be only their types.
+    """
+
+    name: str  # the value of the option `backend` that insists on it
+
+    def absence(self) -> str | None:
+        """Returns why it cannot run in this process at all, or None."""
+
+    def obstacle(self, group: Group, site: Site | None) -> str | None:
+        """Returns why it cannot run this group, or None."""
+
+    def pays(self, group: Group, site: Site | None) -> bool:
+        """Whether it is expected to beat plain XLA."""
+
+    def run(self, group: Group) -> list[Leaf]:
+        """Returns what `xla.run` would."""

@@ -1,0 +1,1 @@
+"""What every layer speaks of: rules, their slots and hyperparameters, and sparse gradients."""

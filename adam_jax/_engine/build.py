@@ -1,0 +1,167 @@
+"""From a rule and the arguments that users pass to an Optax transformation."""
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Collection
+from typing import Any, Literal, ParamSpec, TypedDict
+
+from jax.typing import DTypeLike
+
+from adam_jax._backends import dispatch
+from adam_jax._base import rule as rules
+from adam_jax._base.hyper import LEARNING_RATE, MOMENTUM, WEIGHT_DECAY, Hyper, choice
+from adam_jax._base.numbers import Numbers
+from adam_jax._base.rule import Rule
+from adam_jax._base.types import Number, Scalar, Transformation, Tree
+from adam_jax._engine import watch
+from adam_jax._engine.optimizer import Optimizer
+from adam_jax._engine.settings import Recipe, Settings
+from adam_jax._engine.state import Link
+from adam_jax._leaf.records import Program
+from adam_jax._storage import STORAGES
+from adam_jax._storage.floats import checked_dtypes
+from adam_jax._weights import FORMATS
+
+Rounding = Literal["stochastic", "compensated", "nearest"]
+Backend = Literal["auto", "kernel", "xla"]
+_P = ParamSpec("_P")
+
+
+class DirectionOptions(TypedDict, total=False):
+    """The keywords that every ``scale_by_*`` form takes after its own."""
+
+    cautious: bool
+    nu_dtype: DTypeLike | None
+    storage: str
+    backend: Backend
+
+
+class Options(DirectionOptions, total=False):
+    """Those that every optimizer takes."""
+
+    rounding: Rounding
+
+
+def _values(rule: Rule, given: dict[str, Any]) -> Numbers:
+    keywords, name = [hyper.keyword for hyper in rule.hypers], type(rule).__name__
+    if taken := sorted(set(keywords) & _RESERVED):
+        raise TypeError(f"{name} has the hyper {taken[0]!r}, which is an option. Rename it.")
+    if unknown := sorted(given.keys() - set(keywords)):
+        raise TypeError(
+            f"{name} has no hyper {unknown[0]!r}, only {keywords}. Declare it in hypers."
+        )
+    if missing := [x.keyword for x in rule.hypers if x.keyword not in given and x.default is None]:
+        raise TypeError(f"{name} needs {missing[0]}. Pass it, or give its Hyper a default.")
+    return Numbers(**{x.name: x.check(given.get(x.keyword, x.default)) for x in rule.hypers})
+
+
+def rate(value: Number | None, hyper: Hyper = LEARNING_RATE) -> Number:
+    if value is None:
+        raise ValueError(
+            f"{hyper.keyword}=None would step uphill. Pass a number or a schedule. For the "
+            "direction alone, use a link such as scale_by_adam."
+        )
+    return hyper.check(value)
+
+
+def build(
+    rule: Rule,
+    links: tuple[Link, ...] = (),
+    /,
+    *,
+    learning_rate: Number | None = None,
+    weight_decay: Number | None = None,
+    mask: Tree = None,
+    independent_decay: bool = False,
+    trust_ratio: bool = False,
+    trace_decay: Scalar | None = None,
+    nesterov_trace: bool = False,
+    is_direction: bool = False,
+    bias_correction: bool | Collection[str] = True,
+    cautious: bool = False,
+    mu_dtype: DTypeLike | None = None,
+    nu_dtype: DTypeLike | None = None,
+    storage: str = "float",
+    rounding: Rounding = "stochastic",
+    backend: Backend = "auto",
+    **hypers: Number,
+) -> Optimizer:
+    """Returns ``rule`` with a state of these ``links``. ``learning_rate`` has been checked."""
+    rules.check(rule)
+    values = _values(rule, hypers)
+    for hyper in rule.hypers:
+        watch.building.report(hyper)
+    decay = None if weight_decay is None else WEIGHT_DECAY.check(weight_decay)
+    momentum: Any = None if trace_decay is None else MOMENTUM.check(trace_decay)
+    dtypes = checked_dtypes(mu_dtype, nu_dtype)
+    weights = FORMATS[choice("rounding", rounding, FORMATS)]
+    program = Program(
+        rule,
+        STORAGES[choice("storage", storage, STORAGES)].bind(rule, values, dtypes),
+        weights,
+        decays=not (decay is None or (isinstance(decay, float) and decay == 0)),
+        trust=trust_ratio,
+        cautious=bool(cautious),
+        nesterov_trace=nesterov_trace,
+    )
+    names = bias_correction if isinstance(bias_correction, Collection) else None
+    corrected = tuple(
+        x.name
+        for x in rule.hypers
+        if x.corrected and (bias_correction if names is None else x.name in names)
+    )
+    recipe = Recipe(program, corrected, bool(independent_decay), dispatch.checked(backend))
+    links += () if weights.residual_dtype is None else (Link.RESIDUAL,)
+    return Optimizer(
+        recipe, Settings(values, learning_rate, decay, momentum), links, mask, is_direction
+    )
+
+
+_KEYWORDS = inspect.signature(build).parameters
+_RESERVED = {name for name, x in _KEYWORDS.items() if x.kind is x.KEYWORD_ONLY}
+
+
+def optimizer(rule: Rule, learning_rate: Number = 1e-3, **arguments: Any) -> Transformation:
+    """Returns the optimizer that steps by ``-learning_rate`` times the rule's direction.
+
+    Args:
+        arguments: The rule's hyperparameters, and any of `adamw`'s ``weight_decay``, ``mask``,
+            ``independent_decay``, ``bias_correction``, ``cautious``, ``mu_dtype``, ``nu_dtype``,
+            ``storage``, ``rounding`` and ``backend``.
+    """
+    decay = () if arguments.get("weight_decay") is None else (Link.WEIGHT_DECAY,)
+    trust = (Link.EMPTY,) if arguments.get("trust_ratio") else ()
+    links = *decay, *trust, Link.LEARNING_RATE
+    return build(rule, links, learning_rate=rate(learning_rate), **arguments).as_optax()
+
+
+def scale_by(rule: Rule, **arguments: Any) -> Transformation:
+    """Returns the rule's direction alone, as a link for a chain.
+
+    Args:
+        arguments: As in `optimizer`, without those about weight decay and ``rounding``.
+    """
+    if refused := sorted(arguments.keys() & {"learning_rate", "weight_decay", "rounding"}):
+        raise TypeError(f"scale_by takes no {refused[0]}. Use optimizer, or a later link.")
+    return build(rule, is_direction=True, rounding="nearest", **arguments).as_optax()
+
+
+def with_options(function: Callable[_P, Transformation]) -> Callable[_P, Transformation]:
+    """Spells a function's ``**options`` out in its signature, for `help` and for injection."""
+    *own, rest = inspect.signature(function).parameters.values()
+    (options,) = typing.get_args(rest.annotation)
+    signature = inspect.signature(function).replace(
+        parameters=[*own, *(_KEYWORDS[name] for name in options.__annotations__)]
+    )
+
+    @functools.wraps(function)
+    def checked(*args: _P.args, **kwargs: _P.kwargs) -> Transformation:
+        if unknown := sorted(kwargs.keys() - signature.parameters.keys()):
+            raise TypeError(
+                f"{function.__name__}() got an unexpected keyword argument {unknown[0]!r}"
+            )
+        return function(*args, **kwargs)
+
+    checked.__signature__ = signature  # type: ignore[attr-defined]
+    return checked

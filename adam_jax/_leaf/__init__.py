@@ -1,0 +1,1 @@
+"""One weight's step, which every back end runs."""

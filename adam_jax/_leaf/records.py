@@ -1,0 +1,101 @@
+"""What a step is given: a program, its numbers, and leaves."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from adam_jax._base.numbers import Numbers
+from adam_jax._base.rule import Rule
+from adam_jax._numerics.noise import Seeds
+from adam_jax._storage.interface import Arrays, Storage
+from adam_jax._weights.formats import WeightFormat
+
+
+class Leaf(NamedTuple):
+    """One weight's arrays; or, in the same places, its trees, lists, names or dtypes.
+
+    What a step does not have is None. In its result, ``grad`` is the update.
+    """
+
+    grad: Any
+    weight: Any
+    stored: tuple[Any, ...]  # the storage's arrays
+    trace: Any = None  # RMSProp's momentum
+    residual: Any = None  # the weight format's array
+
+    def each(self, fn: Callable[..., Any], *others: "Leaf") -> "Leaf":
+        """Maps ``fn`` over what is not None, and over the same places in ``others``."""
+        grad, weight, stored, trace, residual = zip(self, *others, strict=True)
+        return Leaf(
+            None if self.grad is None else fn(*grad),
+            None if self.weight is None else fn(*weight),
+            tuple(map(fn, *stored)),
+            None if self.trace is None else fn(*trace),
+            None if self.residual is None else fn(*residual),
+        )
+
+
+class Scalars(NamedTuple):
+    """The numbers that all leaves share in one step."""
+
+    k: Numbers
+    step_size: Array
+    decay: Any  # None unless the program decays
+    momentum: Any  # None without a trace
+    share: Any = None  # of a cautious step that agrees with the gradient, if that is known
+
+
+class Own(NamedTuple):
+    """The numbers that each leaf has for itself, as vectors over all leaves or as one leaf's."""
+
+    seeds: Seeds
+    before: Arrays  # the storage's tables
+    after: Arrays
+
+    def at(self, leaf: int | Array) -> "Own":
+        return jax.tree.map(lambda x: x[leaf], self)
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """What happens to a leaf. Every number is left out, so that changing one compiles nothing."""
+
+    rule: Rule
+    storage: Storage
+    weights: WeightFormat
+    decays: bool = False
+    trust: bool = False  # LAMB's ratio
+    cautious: bool = False
+    knows_share: bool = False
+    nesterov_trace: bool = False
+    applies: bool = False  # return the new weight, not the update
+    eager: bool = False  # the update returns to Python, so it has to be written to memory
+    scalars: Any = None  # the tree structure of `Scalars`
+
+    @property
+    def reduces(self) -> bool:
+        """Whether the step, once the moments are stored, needs a sum over the whole leaf."""
+        return self.trust or (self.cautious and not self.knows_share)
+
+    @property
+    def reads_weight(self) -> bool:
+        return self.decays or self.trust or self.rule.reads_weight
+
+    def written(self, leaf: Leaf) -> Leaf:
+        """Leaves out the one array that gets no new value."""
+        return leaf._replace(grad=None) if self.applies else leaf._replace(weight=None)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Group:
+    """Leaves that share a program, its numbers and their dtypes."""
+
+    program: Program = dataclasses.field(metadata={"static": True})
+    ids: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # their places in `own`
+    scalars: Array  # `Scalars`, as one vector
+    own: Own | None  # None if nothing is rounded at random
+    leaves: list[Leaf]

@@ -1,0 +1,1 @@
+"""The optimizers, with a file for each family."""

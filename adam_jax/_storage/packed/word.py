@@ -1,0 +1,104 @@
+"""Format version 1: both moments of a weight in one uint16. See docs/format.md.
+
+Bit 15 is mu's sign, bits 14 to 5 are nu, and bits 4 to 0 are mu's size. Both codes are slices of
+a float32's bits, so adding random bits below the slice rounds them without bias.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from adam_jax._numerics.elementwise import from_bits, to_bits
+from adam_jax._numerics.noise import Noise
+
+ONE, _TWO, _NAN = 0x3F800000, 0x40000000, 0x7FC00000
+_SIGN, _NU, _MU = -(2**31), 1023 << 21, 31 << 21
+LARGEST_MU = 446.0
+
+
+class PackedState(NamedTuple):
+    """Adam's moments in 2 bytes a weight. `adam_jax.moments` decodes them."""
+
+    count: Any  # type: ignore[assignment]
+    codes_v1: Any
+    mu_scale: Any
+    nu_scale: Any
+
+
+# The layouts differ in their field's name, so that a checkpoint of one cannot load as another.
+class PackedAdamaxState(NamedTuple):
+    """As `PackedState`, with the square of AdaMax's nu."""
+
+    count: Any  # type: ignore[assignment]
+    adamax_codes_v1: Any
+    mu_scale: Any
+    nu_scale: Any
+
+
+class PackedAdoptState(NamedTuple):
+    """As `PackedState`, with a mu that does not depend on nu."""
+
+    count: Any  # type: ignore[assignment]
+    adopt_codes_v1: Any
+    mu_scale: Any
+    nu_scale: Any
+
+
+@jax.custom_jvp
+def _not_differentiable(mu: Array, nu: Array) -> tuple[Array, Array]:
+    return mu, nu
+
+
+@_not_differentiable.defjvp
+def _refuse(primals: object, tangents: object) -> Any:
+    raise TypeError(
+        'Cannot differentiate through storage="packed": its moments are integers, so their '
+        'part of the derivative would be lost. Use storage="float", or stop_gradient.'
+    )
+
+
+def _at_most(bits: Array, limit: int) -> Array:
+    # Unsigned, so that a NaN of either sign ends at the limit.
+    return jnp.minimum(bits.astype(jnp.uint32), limit).astype(jnp.int32)
+
+
+class Layout(NamedTuple):
+    state: Any
+    normalized: bool = False  # mu does not grow with the gradient, so its unit is not sqrt(nu)
+    maximum: bool = False  # nu is a maximum of sizes, and the word has its square
+
+    def squared(self, nu: Array) -> Array:
+        return nu * nu if self.maximum else nu
+
+    def _mu_unit(self, nu_bits: Array, mu_scale: Array) -> Array:
+        """About ``mu_scale sqrt(nu)``, as bits: halving takes a root, and adding multiplies."""
+        scale = to_bits(mu_scale)
+        return scale if self.normalized else (nu_bits >> 1) + (scale - (ONE >> 1))
+
+    def load(self, codes: Array, mu_scale: Array, nu_scale: Array) -> tuple[Array, Array]:
+        """Returns ``(mu, nu)`` for a rule, which will lift a zero nu, and divide by a NaN."""
+        word = codes.astype(jnp.int32) << 16
+        nu = from_bits(word & _NU) * nu_scale
+        unit = from_bits(self._mu_unit(word & _NU, mu_scale) | word & _SIGN)
+        mu = (from_bits((word << 5) & _MU | _TWO) - 2) * unit
+        return mu + 0 * nu if self.normalized else mu, jnp.sqrt(nu) if self.maximum else nu
+
+    def store(self, mu: Array, nu: Array, mu_scale: Array, nu_scale: Array, noise: Noise) -> Array:
+        mu, nu = _not_differentiable(mu.astype(jnp.float32), nu.astype(jnp.float32))
+        nu_bits = _at_most(to_bits(self.squared(nu) * (1 / nu_scale)), _NAN)
+        # A running maximum would keep the upward roundings and creep, so it rounds to nearest.
+        nu_bits = (nu_bits + (1 << 20 if self.maximum else noise.bits("nu", 21))) & _NU
+        size = to_bits(jnp.abs(mu) / from_bits(self._mu_unit(nu_bits, mu_scale)) + 2)
+        mu_bits = _at_most(size + noise.bits("mu", 21), _TWO | _MU) & _MU
+        word = to_bits(mu) & _SIGN | nu_bits | mu_bits >> 5
+        return (word.astype(jnp.uint32) >> 16).astype(jnp.uint16)
+
+
+# By the powers of the gradient that mu and nu grow with.
+LAYOUTS = {
+    (1, 2): Layout(PackedState),
+    (1, 1): Layout(PackedAdamaxState, maximum=True),
+    (0, 2): Layout(PackedAdoptState, normalized=True),
+}

@@ -1,0 +1,1 @@
+"""Moving a run to another optimizer's state."""

@@ -1,0 +1,1 @@
+"""Moving a run from and to PyTorch."""

@@ -1,0 +1,141 @@
+"""Rounding 16-bit weights last, after a transformation that knows nothing of it.
+
+While the transformation runs, our optimizers in it leave their updates unrounded. Its other links
+see the dtypes that they always do, since a mask or a label may depend on them.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from adam_jax._base.types import Tree
+from adam_jax._engine import checks, transform, watch
+from adam_jax._numerics.arrays import (
+    is_narrow,
+    is_trained,
+    reshard,
+    wide_dtype,
+)
+from adam_jax._numerics.noise import Noise, Seeds, element_index
+from adam_jax._numerics.tracing import is_traced
+from adam_jax._weights import FORMATS
+from adam_jax._weights.formats import CompensationState, WeightFormat
+
+
+def _is_narrow(x: Any) -> bool:
+    return hasattr(x, "dtype") and is_narrow(x.dtype)
+
+
+def _is_residual(node: object) -> bool:
+    return isinstance(node, CompensationState)
+
+
+def _is_count(x: Any) -> bool:
+    return getattr(x, "shape", None) == () and jnp.issubdtype(x.dtype, jnp.integer)
+
+
+def _by_path(tree: Tree) -> dict[Any, Any]:
+    return dict(jax.tree.leaves_with_path(tree))
+
+
+def _at(found: dict[Any, Any], path: tuple) -> Any:
+    """Looks up a weight's path. Under ``optax.lookahead`` it is one key longer than the rest."""
+    return found.get(path, found.get(path[1:]))
+
+
+def is_needed(params: Tree) -> bool:
+    dtypes = {getattr(x, "dtype", None) for x in jax.tree.leaves(params)}
+    return any(dtype is not None and is_narrow(dtype) for dtype in dtypes)
+
+
+def _is_local(update: Any, grads: Tree) -> bool:
+    """Whether this keeps to one replica. If not, equal weights may get unequal gradients."""
+    if not any(map(is_traced, jax.tree.leaves(grads))):
+        return True
+    # A collective, such as `pmean`, shows as an effect.
+    return not jax.make_jaxpr(lambda: update() and None)().effects
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _moved(
+    rounding: WeightFormat, applies: bool, dtype: Any, arrays: list[Any], clock: Any, leaf: Any
+) -> tuple[Array, Any]:
+    placed: list[Any] = [x if x is None else reshard(x, arrays[0]) for x in arrays]
+    weight, update, residual, grad = placed
+    if not (counted := clock is not None):
+        # A 16-bit gradient has few values. The whole leaf changes whenever any weight in it moves.
+        words = lax.bitcast_convert_type(weight.astype(jnp.float32), jnp.uint32)
+        clock = jnp.sum(Noise(words ^ element_index(weight)).scrambled().hashed, dtype="uint32")
+    # The seeds are not those of an optimizer inside, which has rounded the update to its dtype.
+    seeds = Seeds.of(clock, 1, extra=~leaf).at(0)
+    # The gradient is the better data: Adam's first update is the same whatever its size.
+    noise = seeds.noise(update if grad is None else grad)
+    # Fully mixed bits make a step in which no weight moves, and the digest stands still, rare.
+    noise = noise if counted else noise.scrambled()
+    moved = rounding.move(weight, update.astype(wide_dtype(update)), residual, noise, dtype)
+    residual = None if moved.residual is None else reshard(moved.residual, arrays[2])
+    return moved.weight if applies else reshard(moved.update, arrays[1]), residual
+
+
+def run(
+    tx: optax.GradientTransformation,
+    grads: Tree,
+    state: Tree,
+    params: Tree,
+    extra: dict[str, Any],
+    applies: bool,
+) -> tuple[Tree, Tree]:
+    """Returns the new weights if ``applies``, and otherwise the updates; and the new state."""
+    shown = params
+    if isinstance(params, optax.LookaheadParams):
+        # It adds the update to the weights itself, which 16 bits would lose.
+        shown = jax.tree.map(lambda x: x.astype(jnp.float32) if _is_narrow(x) else x, params)
+    update = functools.partial(transform.update, tx, grads, state, shown, **extra)
+    with watch.deferred(True), watch.deferring() as asked:
+        updates, new = update()
+        paths = {id(x): path for path, x in _by_path(shown).items()}
+        chosen = {paths.get(id(x)): how for how, given in asked for x in jax.tree.leaves(given)}
+        is_local = _is_local(update, grads)
+
+    weights, given, old = _by_path(params), _by_path(grads), _by_path(state)
+    counts = [x.astype(jnp.int32) for x in old.values() if _is_count(x)]
+    clock = functools.reduce(lambda x, y: 31 * x + y, counts) if counts else None
+    # Within its part of the state, a residual stands at its weight's own path.
+    parts = [x for x in jax.tree.leaves_with_path(state, _is_residual) if _is_residual(x[1])]
+    residuals = {p[1:]: (*at, *p) for at, part in parts for p in _by_path(part)}
+    made: dict[Any, Array] = {}
+    kept: dict[Any, Array] = {}
+    for leaf, (path, u) in enumerate(_by_path(updates).items()):
+        weight: Any = weights.get(path)
+        if not _is_narrow(weight):
+            continue
+        u, grad, home = jnp.broadcast_to(u, weight.shape), _at(given, path), _at(residuals, path)
+        grad = grad if is_trained(grad) and jnp.shape(grad) == weight.shape else None
+        dtype = weight.dtype if grad is None else jnp.result_type(grad)
+        rounding = chosen.get(path, FORMATS["compensated" if home and not chosen else "stochastic"])
+        residual: Any = None
+        if rounding.residual_dtype is not None:
+            residual = old.get(home)
+            checks.residual(jax.tree_util.keystr(path), rounding, residual, weight.shape)
+        arrays = [weight, u, residual, grad if is_local else None]
+        made[path], residual = _moved(rounding, applies, dtype, arrays, clock, leaf)
+        kept |= {} if residual is None else {home: residual}
+
+    if applies:
+        rest = jax.tree.map_with_path(lambda path, u: None if path in made else u, updates)
+        updates = apply(params, rest)
+    return jax.tree.map_with_path(made.get, updates), jax.tree.map_with_path(kept.get, new)
+
+
+def apply(params: Tree, updates: Tree) -> Any:
+    """As ``optax.apply_updates``, where None is no update."""
+    return jax.tree.map(
+        lambda u, p: p if u is None else optax.apply_updates(p, u),
+        updates,
+        params,
+        is_leaf=lambda u: u is None,
+    )

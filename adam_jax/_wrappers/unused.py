@@ -1,0 +1,116 @@
+"""Leaves whose gradient is None on some of the calls that `accumulate` averages.
+
+The calls may be different programs and the state has no room for a flag, so the mean itself tells:
+it is +0 until its leaf gets a gradient, and from then on each zero in it is -0.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from adam_jax._base.types import Tree
+from adam_jax._numerics.arrays import (
+    is_none,
+    is_trained,
+    reshard,
+)
+from adam_jax._storage import storage_of
+from adam_jax._storage.interface import Held
+
+
+@jax.custom_jvp
+def marked(mean: jax.Array) -> jax.Array:
+    return jnp.where(mean == 0, -0.0, mean)
+
+
+marked.defjvps(lambda tangent, *_: tangent)
+
+
+def is_marked(mean: jax.Array) -> jax.Array:
+    return (mean != 0) | jnp.signbit(mean.real)
+
+
+def _was_used(mean: jax.Array) -> jax.Array:
+    sharding = jax.typeof(mean).sharding
+    whole = sharding.update(spec=jax.P()) if sharding.mesh.explicit_axes else None
+    # Indices that are arrays make a gather. An Explicit mesh refuses a slice of a split axis.
+    first = mean.at[(np.zeros(1, int),) * mean.ndim].get(out_sharding=whole)
+    return is_marked(first.reshape(()))
+
+
+def absent(grads: Tree, means: Tree, weights: Tree) -> Any:
+    """Returns, for each float weight whose gradient is None, whether it has a mean to step on.
+
+    Every other leaf is None.
+    """
+
+    def flag(mean: Tree, weight: Any) -> Any:
+        return _was_used(mean) if mean is not None and is_trained(weight) and mean.size else None
+
+    def flags(grad: Any, mean: Tree, weight: Any) -> Any:
+        if grad is not None or weight is None:
+            return jax.tree.map(lambda _: None, mean)
+        return jax.tree.map(flag, mean, weight, is_leaf=is_none)
+
+    return jax.tree.map(flags, grads, means, weights, is_leaf=is_none)
+
+
+def filled(grads: Tree, means: Tree, used: Tree) -> Any:
+    """Returns ``grads`` with its mean for each leaf that has a flag in ``used``."""
+
+    def fill(grad: Any, mean: Tree, flags: Any) -> Any:
+        if not jax.tree.leaves(flags):
+            return grad
+        return jax.tree.map(lambda u, x: None if u is None else x, flags, mean, is_leaf=is_none)
+
+    return jax.tree.map(fill, grads, means, used, is_leaf=is_none)
+
+
+def _flags(used: Tree, node: Tree) -> list[Any] | None:
+    """Returns the flag of each array in ``node``, if that is a tree like the weights."""
+
+    def is_gap(x: Any) -> bool:
+        return x is None or isinstance(x, optax.MaskedNode)
+
+    tree: Any
+    leaves, tree = jax.tree.flatten(node, is_leaf=is_gap)
+    try:
+        flags = [u for x, u in zip(leaves, tree.flatten_up_to(used), strict=True) if not is_gap(x)]
+    except ValueError:
+        return None
+    return flags if jax.tree_util.all_leaves(flags, is_leaf=is_none) else None
+
+
+def _one(flag: Any, stepped: Tree, idle: Tree) -> Any:
+    if flag is None:
+        return stepped
+    return jnp.where(flag, reshard(stepped, idle).astype(jnp.result_type(idle)), idle)
+
+
+def choose(used: Tree, stepped: Tree, idle: Tree) -> Any:
+    """Returns the weights or updates ``stepped``, with each unused leaf from ``idle``."""
+    return jax.tree.map(_one, used, stepped, idle, is_leaf=is_none)
+
+
+def choose_state(used: Tree, stepped: Tree, idle: Tree) -> Any:
+    """Returns the state ``stepped``, with what an unused leaf owns from ``idle``."""
+
+    def is_whole(node: Tree) -> bool:
+        return bool(getattr(storage_of(node), "tables", ())) or _flags(used, node) is not None
+
+    def pick(new: Tree, old: Tree) -> Any:
+        if (storage := storage_of(new)) and storage.tables:
+            held, was = storage.unwrap(new), storage.unwrap(old)
+            given = _flags(used, held.trees[0]) or [None]
+            flags = jnp.array([True if u is None else u for u in given])
+            tables = (jnp.where(flags, *x) for x in zip(held.tables, was.tables, strict=True))
+            return storage.wrap(
+                Held(held.step, tuple(map(pick, held.trees, was.trees)), tuple(tables))
+            )
+        rest = iter(_flags(used, new) or [None])
+        return jax.tree.map(lambda a, b: _one(next(rest), a, b), new, old)
+
+    return jax.tree.map(pick, stepped, idle, is_leaf=is_whole)
