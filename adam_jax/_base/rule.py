@@ -54,7 +54,8 @@ class Rule(Value):
     state: ClassVar[type | None] = None
     # One without a count, for when nothing needs it.
     uncounted_state: ClassVar[type | None] = None
-    # A promise that each element's result needs only that element. Without it, a trace finds out.
+    # A promise that each element's result needs only that element, and that no cast or shift is
+    # out of range. Without it, a trace finds out the first, and the kernel guards the rest.
     elementwise: ClassVar[bool] = False
 
     declared: ClassVar[list[type["Rule"]]] = []

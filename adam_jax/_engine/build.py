@@ -49,7 +49,8 @@ def _values(rule: Rule, given: dict[str, Any]) -> Numbers:
         raise TypeError(f"{name} has the hyper {taken[0]!r}, which is an option. Rename it.")
     if unknown := sorted(given.keys() - set(keywords)):
         raise TypeError(
-            f"{name} has no hyper {unknown[0]!r}, only {keywords}. Declare it in hypers."
+            f"{name} has no hyper {unknown[0]!r}, only {keywords}. Declare it in hypers, or use an "
+            "option such as weight_decay, mu_dtype (for signed slots) or nu_dtype (for the rest)."
         )
     if missing := [x.keyword for x in rule.hypers if x.keyword not in given and x.default is None]:
         raise TypeError(f"{name} needs {missing[0]}. Pass it, or give its Hyper a default.")

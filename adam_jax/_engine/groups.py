@@ -69,7 +69,8 @@ def _sorted(
 def _check_takes_rows(group: Group) -> None:
     whole = [leaf._replace(grad=leaf.weight) for leaf in group.leaves]
     if not is_elementwise(dataclasses.replace(group, leaves=whole)):
-        names = " or ".join(type(x).__name__ for x in (group.program.rule, group.program.storage))
+        parts = group.program.rule, group.program.storage
+        names = " or ".join(type(x).__name__ for x in parts if not x.elementwise)
         raise TypeError(
             f"{names} needs a whole leaf, so it cannot take Rows. Pass a dense gradient."
         )

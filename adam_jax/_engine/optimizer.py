@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from adam_jax._base import rows
 from adam_jax._base.rule import Rule
@@ -68,9 +69,9 @@ class Optimizer(Transform):
             )
         if not watch.deferred.value or self.is_direction:
             return self._run(grads, state, params)
-        watch.deferring.report((program.weights, params))
         weights = OnlyUpdate() if program.weights.is_random else program.weights
-        return self._run(grads, state, params, weights=weights)
+        updates, state = self._run(grads, state, params, weights=weights)
+        return checkpoint_name(updates, watch.TAG + program.weights.name), state
 
     def step(self, params: Tree, grads: Tree, state: Tree, **extra: Any) -> tuple[Tree, Tree]:
         return self._run(grads, state, params, applies=True)

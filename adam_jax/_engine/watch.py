@@ -38,5 +38,5 @@ building = Watch("building")
 locating = Watch("locating")
 # While this is True, `update` leaves 16-bit weights to its caller. jit's cache knows of it.
 deferred = jax.make_user_context(default_value=False)
-# Each `update` that does so reports its weight format, and the weights that it was given.
-deferring = Watch("deferring")
+# Those updates are then named this and their `rounding`, which shows in a trace.
+TAG = "adam_jax rounding: "

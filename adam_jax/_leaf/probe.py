@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from collections import Counter
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ from jax.extend.core import Literal
 
 from adam_jax._leaf.records import Group, Leaf, Own, Program
 from adam_jax._leaf.step import Step
+from adam_jax._numerics.jaxprs import follow
 
 Type = jax.ShapeDtypeStruct
 
@@ -35,28 +35,31 @@ def _mixes(eqn: Any, shape: tuple[int, ...]) -> bool:
     return bool(shapes) and (along or shapes | {x.aval.shape for x in eqn.outvars} != {shape})
 
 
-def _contents(jaxpr: Any, shape: tuple[int, ...], found: Counter) -> Counter:
-    """Counts the operations, and notes the constants."""
-    for eqn in jaxpr.eqns:
+def _formulas(jaxpr: Any, shape: tuple[int, ...]) -> list[int]:
+    """Returns a hash of how each result is computed, in which the arrays' shape has no part."""
+
+    def constant(var: Any) -> int:
+        is_number = isinstance(var, Literal) and not np.ndim(var.val)
+        return hash(repr(complex(var.val)) if is_number else var.aval.shape)
+
+    def result(eqn: Any, operands: list[int], from_inside: bool) -> int:
         name = eqn.primitive.name
-        found |= {repr(float(np.real(x.val))): 1 for x in eqn.invars if isinstance(x, Literal)}
-        if inner := eqn.params.get("jaxpr", eqn.params.get("call_jaxpr")):
-            _contents(inner, shape, found)
-        elif _mixes(eqn, shape):
-            found["mixes elements"] += 1
-        elif name not in ("broadcast_in_dim", "convert_element_type"):
-            found[name] += 1
-    return found
+        if name == "broadcast_in_dim" and not eqn.invars[0].aval.shape:
+            return operands[0]
+        settings = [str(x) for x in eqn.params.values() if isinstance(x, int | np.dtype)]
+        return hash((name, not from_inside and _mixes(eqn, shape), *settings, *operands))
+
+    return follow(jaxpr, range(len(jaxpr.invars)), constant, result)
 
 
 @functools.cache
 def _matches(program: Program, dtype: np.dtype, own: Own | None, leaf: Leaf) -> bool:
-    on_arrays = _contents(trace(program, True, dtype, own, leaf), leaf.grad.shape, Counter())
+    on_arrays = _formulas(trace(program, True, dtype, own, leaf), leaf.grad.shape)
     try:
         one = trace(program, True, dtype, own, leaf.each(lambda x: Type((), x.dtype)))
     except (TypeError, ValueError, IndexError):
         return False  # It needs axes.
-    return on_arrays == _contents(one, (), Counter())
+    return on_arrays == _formulas(one, ())
 
 
 def is_elementwise(group: Group) -> bool:
@@ -65,7 +68,7 @@ def is_elementwise(group: Group) -> bool:
     The kernel and `Rows` need that. The sums that a program `reduces` by are left aside.
     """
     program = dataclasses.replace(group.program, trust=False, cautious=False)
-    if program.rule.elementwise and program.storage.elementwise:
+    if program.is_trusted:
         return True
     own = jax.tree.map(lambda x: x.dtype, group.own)
     types = {leaf.each(lambda x: Type(x.shape, x.dtype)) for leaf in group.leaves}

@@ -81,6 +81,11 @@ class Program:
         return self.trust or (self.cautious and not self.knows_share)
 
     @property
+    def is_trusted(self) -> bool:
+        """Whether its rule and storage promise to be `elementwise`."""
+        return self.rule.elementwise and self.storage.elementwise
+
+    @property
     def reads_weight(self) -> bool:
         return self.decays or self.trust or self.rule.reads_weight
 

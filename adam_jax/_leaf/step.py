@@ -62,21 +62,20 @@ class Step:
         limit = min(limit, self.program.storage.largest_gradient)
         return by_parts(lambda x: clamp(x, limit) + 0 * x, g)
 
-    def _checked(self, method: str, arrays: Any, wanted: int) -> Any:
-        shape = self.leaf.grad.shape
-        shapes = [getattr(x, "shape", None) for x in arrays] if isinstance(arrays, tuple) else None
-        if shapes != [shape] * wanted:
-            names = ", ".join(slot.name for slot in self.program.rule.slots)
-            want = (
-                "an array" if "direction" in method else f"a tuple with an array for {names}, each"
-            )
-            raise TypeError(f"{method} returned {arrays!r}. Return {want} of the shape {shape}.")
-        return arrays
+    def _check(self, method: str, made: Any, is_tuple: bool = True) -> None:
+        shape, names = self.leaf.grad.shape, [slot.name for slot in self.program.rule.slots]
+        arrays = made if is_tuple and isinstance(made, tuple) else [made]
+        shapes = [getattr(x, "shape", None) for x in arrays]
+        if isinstance(made, tuple) != is_tuple or shapes != [shape] * (
+            len(names) if is_tuple else 1
+        ):
+            want = f"a tuple with an array for {', '.join(names)}, each" if is_tuple else "an array"
+            raise TypeError(f"{method} returned {made!r}. Return {want} of the shape {shape}.")
 
     def _load(self, stored: Arrays, entries: Arrays) -> Moments:
         storage, slots = self.program.storage, self.program.rule.slots
         decoded = storage.decode((*stored, *entries))
-        self._checked(f"{type(storage).__name__}.decode", decoded, len(slots))
+        self._check(f"{type(storage).__name__}.decode", decoded)
         real = jnp.finfo(self.dtype).dtype
         return moments_type(slots)._make(
             x.astype(self.dtype) if slot.signed else x.real.astype(real)
@@ -90,9 +89,8 @@ class Step:
             yield self.weight if rule.reads_weight else None
         except (TypeError, ValueError, AttributeError) as error:
             if not rule.reads_weight and "None" in str(error):
-                error.add_note(
-                    f"To use the weight, set reads_weight = True in {type(rule).__name__}."
-                )
+                remedy = f"To use the weight, set reads_weight = True in {type(rule).__name__}."
+                raise TypeError(f"{error}. {remedy}") from error
             raise
 
     def advance(self) -> Arrays:
@@ -102,7 +100,7 @@ class Step:
             new = rule.advance(
                 self.scalars.k, self._gradient(), self._load(stored, self.before), weight
             )
-        self._checked(f"{type(rule).__name__}.advance", new, len(rule.slots))
+        self._check(f"{type(rule).__name__}.advance", new)
         return trees.encode(self.program.storage, new, (*stored, *self.after), self.noise)
 
     def _direction(self, stored: Arrays) -> Array:
@@ -110,7 +108,7 @@ class Step:
         old, new = self._load(self.leaf.stored, self.before), self._load(stored, self.after)
         with self._rules_weight() as weight:
             u = rule.direction(self.scalars.k, g, old, new, weight)
-        self._checked(f"{type(rule).__name__}.direction", (u,), 1)
+        self._check(f"{type(rule).__name__}.direction", u, is_tuple=False)
         return u
 
     def agreement(self) -> Array:

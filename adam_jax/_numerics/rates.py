@@ -1,6 +1,6 @@
 """Decay rates and bias corrections that keep their digits as a rate nears 1."""
 
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +35,13 @@ class Rate(NamedTuple):
         # The offset keeps the value and the derivative of b^t finite at b = 0.
         small = jnp.log(jnp.abs(self.rest) + 1e-20)
         return jnp.where(self.whole > 0, jnp.log1p(self.whole * self.rest), small)
+
+    def __mul__(self, other: object) -> NoReturn:
+        raise TypeError(
+            "A Rate b is no number. Use b.average(old, new), b.value, or b.gain for 1 - b."
+        )
+
+    __rmul__ = __rsub__ = __pow__ = __mul__  # type: ignore[misc]
 
     def decay(self, old: Array) -> Array:
         return self.whole * old + self.rest * old

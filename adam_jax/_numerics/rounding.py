@@ -89,6 +89,11 @@ def rounded(x: Array, dtype: DTypeLike, noise: Noise, stream: str) -> Array:
     ``dtype`` is a float, or an integer of up to 16 bits, in which NaN becomes 0. Values beyond its
     range end at the limit. Give each array that a step rounds a ``stream`` name of its own.
     """
+    if jnp.shape(x) != noise.hashed.shape:
+        raise ValueError(
+            f"x has the shape {jnp.shape(x)}, but the weight's noise {noise.hashed.shape}. "
+            "Round before you reshape, and keep a scale in float32."
+        )
     if jnp.issubdtype(dtype, jnp.integer):
         whole, info = round_to_integer(x.astype(jnp.float32), noise, stream), jnp.iinfo(dtype)
         inside = at_least(-at_least(-whole, -float(info.max)), float(info.min))

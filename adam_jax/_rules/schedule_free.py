@@ -163,7 +163,7 @@ def schedule_free_adamw(
             raise ValueError(
                 "warmup_steps needs a number as learning_rate. Put it in the schedule."
             )
-        lr = _WarmUp(lr, count("warmup_steps", warmup_steps))
+        lr = _WarmUp(lr, warmup_steps and count("warmup_steps", warmup_steps))
     checked_dtypes(state_dtype, None, "state_dtype")
     shared: Any = {"eps": eps, "nu_dtype": nu_dtype, "rounding": rounding, "backend": backend}
     fused = build(_Rule(), b1=b1, b2=b2, mu_dtype=state_dtype, **shared)
@@ -179,7 +179,8 @@ class _WarmUp:
     steps: int
 
     def __call__(self, step: ArrayLike) -> Array:
-        return self.peak * (jnp.minimum(step, self.steps).astype(float) / self.steps)
+        done = jnp.minimum(step, self.steps).astype(float) / self.steps if self.steps else 1.0
+        return self.peak * done
 
 
 def schedule_free_eval_params(state: Tree, params: Tree) -> Tree:

@@ -95,10 +95,11 @@ class Storage(Value):
     def bind(cls, rule: Rule, hypers: Numbers, dtypes: Dtypes) -> Self:
         """Returns the storage for this rule, or raises an error with a remedy."""
         storage = cls()
-        if [slot.kind for slot in storage.slots] != [slot.kind for slot in rule.slots]:
+        held, kept = ([slot.kind for slot in x.slots] for x in (storage, rule))
+        if held != kept:
             raise ValueError(
-                f'storage="{cls.name}" holds {storage.slots}, and {type(rule).__name__} keeps '
-                f'{rule.slots}. Use storage="float".'
+                f'storage="{cls.name}" holds {held}, and {type(rule).__name__} keeps {kept}, as '
+                '(name, signed, power). Make them agree, or use storage="float".'
             )
         cls.refuse_dtypes(dtypes)
         return storage

@@ -90,21 +90,25 @@ def _encoded(
     return encode(storage, moments, old, noise), tables
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _decoded(storage: Storage, stored: Arrays, tables: Arrays, leaf: int) -> Arrays:
-    stored, tables = jax.tree.map(on_device, (stored, tables))
-    # A state from vmap or pmap has leading axes on its tables as well.
-    entries = (jnp.expand_dims(x[..., leaf], range(x.ndim - 1, stored[0].ndim)) for x in tables)
-    return tuple(storage.read((*stored, *entries)))
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _decoded(storage: Storage, axes: int, stored: Arrays, tables: Arrays, leaf: int) -> Arrays:
+    """A state from ``vmap`` or ``pmap`` has this many leading ``axes``."""
+
+    def one(stored: Arrays, tables: Arrays) -> Arrays:
+        return tuple(storage.read((*stored, *(table[leaf] for table in tables))))
+
+    read = functools.reduce(lambda fn, _: jax.vmap(fn), range(axes), one)
+    return read(*jax.tree.map(on_device, (stored, tables)))
 
 
 def read(storage: Storage, held: Held) -> dict[str, Tree]:
     """Returns each slot as a tree of floats. An untrained weight has its zeros there."""
     names, moments = [slot.name for slot in storage.slots], held.trees
     if not storage.is_plain:
-        tables = tuple(jax.tree.leaves(held.tables))  # Flax NNX keeps each in a box.
+        count, *tables = jax.tree.leaves((held.step, held.tables))  # Flax NNX has each in a box.
+        decode = functools.partial(_decoded, storage, jnp.ndim(count))
         rows = [
-            _decoded(storage, x, tables, leaf) if _holds(storage, x) else x[:1] * len(names)
+            decode(x, tuple(tables), leaf) if _holds(storage, x) else x[:1] * len(names)
             for leaf, x in enumerate(_leaves(held.trees))
         ]
         moments = _transposed(held.trees[0], rows, len(names))

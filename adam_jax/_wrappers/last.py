@@ -5,6 +5,7 @@ see the dtypes that they always do, since a mask or a label may depend on them.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,8 +13,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from adam_jax._base.fields import find
 from adam_jax._base.types import Tree
-from adam_jax._engine import checks, transform, watch
+from adam_jax._engine import checks, watch
 from adam_jax._numerics.arrays import (
     is_narrow,
     is_trained,
@@ -21,9 +23,9 @@ from adam_jax._numerics.arrays import (
     wide_dtype,
 )
 from adam_jax._numerics.noise import Noise, Seeds, element_index
-from adam_jax._numerics.tracing import is_traced
 from adam_jax._weights import FORMATS
-from adam_jax._weights.formats import CompensationState, WeightFormat
+from adam_jax._weights.formats import CompensationState, Stochastic, WeightFormat
+from adam_jax._wrappers.route import Origin, route
 
 
 def _is_narrow(x: Any) -> bool:
@@ -42,22 +44,9 @@ def _by_path(tree: Tree) -> dict[Any, Any]:
     return dict(jax.tree.leaves_with_path(tree))
 
 
-def _at(found: dict[Any, Any], path: tuple) -> Any:
-    """Looks up a weight's path. Under ``optax.lookahead`` it is one key longer than the rest."""
-    return found.get(path, found.get(path[1:]))
-
-
 def is_needed(params: Tree) -> bool:
     dtypes = {getattr(x, "dtype", None) for x in jax.tree.leaves(params)}
     return any(dtype is not None and is_narrow(dtype) for dtype in dtypes)
-
-
-def _is_local(update: Any, grads: Tree) -> bool:
-    """Whether this keeps to one replica. If not, equal weights may get unequal gradients."""
-    if not any(map(is_traced, jax.tree.leaves(grads))):
-        return True
-    # A collective, such as `pmean`, shows as an effect.
-    return not jax.make_jaxpr(lambda: update() and None)().effects
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -82,48 +71,42 @@ def _moved(
 
 
 def run(
-    tx: optax.GradientTransformation,
-    grads: Tree,
-    state: Tree,
-    params: Tree,
-    extra: dict[str, Any],
-    applies: bool,
+    update: Callable[[], tuple[Tree, Tree]], grads: Tree, state: Tree, params: Tree, applies: bool
 ) -> tuple[Tree, Tree]:
-    """Returns the new weights if ``applies``, and otherwise the updates; and the new state."""
-    shown = params
-    if isinstance(params, optax.LookaheadParams):
-        # It adds the update to the weights itself, which 16 bits would lose.
-        shown = jax.tree.map(lambda x: x.astype(jnp.float32) if _is_narrow(x) else x, params)
-    update = functools.partial(transform.update, tx, grads, state, shown, **extra)
-    with watch.deferred(True), watch.deferring() as asked:
-        updates, new = update()
-        paths = {id(x): path for path, x in _by_path(shown).items()}
-        chosen = {paths.get(id(x)): how for how, given in asked for x in jax.tree.leaves(given)}
-        is_local = _is_local(update, grads)
-
+    """Calls ``update``. Returns the new weights if ``applies``, else the updates; and the state."""
     weights, given, old = _by_path(params), _by_path(grads), _by_path(state)
+    # Within its part of the state, a residual stands at its weight's own path.
+    residuals = {p[1:]: (*at, *p) for at, part in find(state, _is_residual) for p in _by_path(part)}
+    origins, is_local = route(update)
+    # A wrapper that applies an update itself, as a projection does, needs it rounded. And only the
+    # optimizer can use a residual that is not shaped like the weights.
+    waits = residuals.keys() <= weights.keys() and not any(x.is_applied for x in origins.values())
+    with watch.deferred(waits):
+        updates, new = update()
+
     counts = [x.astype(jnp.int32) for x in old.values() if _is_count(x)]
     clock = functools.reduce(lambda x, y: 31 * x + y, counts) if counts else None
-    # Within its part of the state, a residual stands at its weight's own path.
-    parts = [x for x in jax.tree.leaves_with_path(state, _is_residual) if _is_residual(x[1])]
-    residuals = {p[1:]: (*at, *p) for at, part in parts for p in _by_path(part)}
-    made: dict[Any, Array] = {}
-    kept: dict[Any, Array] = {}
+    made: dict[tuple, Array] = {}
+    kept: dict[tuple, Array] = {}
     for leaf, (path, u) in enumerate(_by_path(updates).items()):
         weight: Any = weights.get(path)
         if not _is_narrow(weight):
             continue
-        u, grad, home = jnp.broadcast_to(u, weight.shape), _at(given, path), _at(residuals, path)
+        # Under optax.lookahead, a weight's path is one key longer than its gradient's.
+        grad: Any = given.get(path, given.get(path[1:]))
         grad = grad if is_trained(grad) and jnp.shape(grad) == weight.shape else None
         dtype = weight.dtype if grad is None else jnp.result_type(grad)
-        rounding = chosen.get(path, FORMATS["compensated" if home and not chosen else "stochastic"])
+        asked = [FORMATS[name] for name in origins.get(path, Origin()).roundings]
+        rounding = (
+            asked[0] if len(asked) == 1 and (waits or not asked[0].is_random) else Stochastic()
+        )
         residual: Any = None
         if rounding.residual_dtype is not None:
-            residual = old.get(home)
+            residual = old.get(residuals.get(path))
             checks.residual(jax.tree_util.keystr(path), rounding, residual, weight.shape)
-        arrays = [weight, u, residual, grad if is_local else None]
+        arrays = [weight, jnp.broadcast_to(u, weight.shape), residual, grad if is_local else None]
         made[path], residual = _moved(rounding, applies, dtype, arrays, clock, leaf)
-        kept |= {} if residual is None else {home: residual}
+        kept |= {} if residual is None else {residuals[path]: residual}
 
     if applies:
         rest = jax.tree.map_with_path(lambda path, u: None if path in made else u, updates)

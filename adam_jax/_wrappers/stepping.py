@@ -1,5 +1,6 @@
 """`step` and `chain`: updating and applying in one pass."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,9 +37,10 @@ def step(
     if own and not (cannot_round and last.is_needed(params)):
         return own.step(params, grads, state, **extra)
     rows.refuse(grads)
+    update = functools.partial(transform.update, tx, grads, state, params, **extra)
     if last.is_needed(params):
-        return last.run(tx, grads, state, params, extra, applies=True)
-    updates, state = transform.update(tx, grads, state, params, **extra)
+        return last.run(update, grads, state, params, applies=True)
+    updates, state = update()
     return last.apply(params, updates), state
 
 
@@ -64,30 +66,38 @@ class Chain(Transform):
     def _lead(self, grads: Tree, state: Tree, params: Tree, extra: Any) -> tuple[Any, tuple]:
         """Runs every link but the last."""
         states = []
-        with deferred(deferred.value or last.is_needed(params)):
-            for link, part in zip(self.links[:-1], state, strict=False):
-                grads, part = transform.update(link, grads, part, params, **extra)
-                states.append(part)
+        for link, part in zip(self.links[:-1], state, strict=False):
+            grads, part = transform.update(link, grads, part, params, **extra)
+            states.append(part)
         return grads, tuple(states)
 
-    def _ends_unrounded(self, params: Tree) -> bool:
-        return not transform.rounds(self.links[-1]) and last.is_needed(params)
+    def _update(self, grads: Tree, state: Tree, params: Tree, extra: Any, waits: bool) -> Any:
+        """Runs every link. If ``waits``, none but the last one rounds."""
+        with deferred(deferred.value or waits):
+            grads, states = self._lead(grads, state, params, extra)
+        updates, end = transform.update(self.links[-1], grads, state[-1], params, **extra)
+        return updates, (*states, end)
 
     def update(self, grads: Tree, state: Tree, params: Tree, **extra: Any) -> tuple[Tree, Tree]:
         rows.refuse(grads)
         self._check(state)
-        if not deferred.value and self._ends_unrounded(params):
-            return last.run(self.as_optax(), grads, state, params, extra, applies=False)
-        grads, states = self._lead(grads, state, params, extra)
-        updates, end = transform.update(self.links[-1], grads, state[-1], params, **extra)
-        return updates, (*states, end)
+        update, narrow = (
+            functools.partial(self._update, grads, state, params, extra),
+            last.is_needed(params),
+        )
+        if deferred.value or not narrow or transform.rounds(self.links[-1]):
+            return update(narrow)
+        return last.run(lambda: update(False), grads, state, params, applies=False)
 
     def step(self, params: Tree, grads: Tree, state: Tree, **extra: Any) -> tuple[Tree, Tree]:
         self._check(state)
         dense, weights, restore = as_dense(grads, params, state[:-1])
-        if dense is grads and self._ends_unrounded(params):
-            return last.run(self.as_optax(), grads, state, params, extra, applies=True)
-        dense, states = self._lead(dense, state, weights, extra)
+        narrow = last.is_needed(params)
+        if dense is grads and narrow and not transform.rounds(self.links[-1]):
+            update = functools.partial(self._update, grads, state, params, extra, False)
+            return last.run(update, grads, state, params, applies=True)
+        with deferred(deferred.value or narrow):
+            dense, states = self._lead(dense, state, weights, extra)
         params, end = step(self.links[-1], params, restore(dense), state[-1], **extra)
         return params, (*states, end)
 

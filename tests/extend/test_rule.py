@@ -161,6 +161,8 @@ def direction(fn, **attributes):
         lambda g: 2 * g if g.ndim == 2 else g,
         lambda g: g @ g.T @ g,
         lambda g: jnp.flip(g),
+        lambda g: (g - 1) / 2 if g.ndim == 2 else g / 2 - 1,
+        lambda g: jax.lax.cond(True, lambda: g - g.mean(), lambda: g),
     ],
 )
 def test_a_rule_that_needs_the_whole_leaf_gets_it(fn):
@@ -173,6 +175,24 @@ def test_a_rule_that_needs_the_whole_leaf_gets_it(fn):
 def test_an_operation_that_the_kernel_lacks_takes_the_plain_path():
     tx = extend.optimizer(direction(lambda g, _: jax.scipy.special.erf(g)), 1.0, backend="auto")
     np.testing.assert_allclose(train(tx, W, [W])[0], W - jax.scipy.special.erf(W), atol=1e-6)
+
+
+@needs_kernel
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda g: (200 * g).astype(jnp.int8),
+        lambda g: (200 * g).astype(jnp.uint8),
+        lambda g: (9 * g).astype(jnp.int32) >> (20 * abs(g)).astype(jnp.int32),
+        lambda g: 1 << (20 * g).astype(jnp.int32),
+        lambda g: jnp.where(g > 0, jnp.zeros_like(g), g),
+    ],
+)
+def test_the_kernel_agrees_with_xla_out_of_range(fn):
+    rule = direction(lambda g, _: fn(g).astype(jnp.float32))
+    kernel, plain = (extend.optimizer(rule, 1.0, backend=b) for b in ("kernel", "xla"))
+    assert adam_jax.which_backend(step, kernel, W, W, kernel.init(W)) == "kernel"
+    assert_same_bits(train(kernel, W, [W])[0], train(plain, W, [W])[0])
 
 
 def test_a_rule_that_reads_the_weight():
@@ -229,6 +249,7 @@ def unhashable():
         (variant(LaProp, advance=lambda self, k, g, old, w: g), {}, "advance .* fast, slow, scale"),
         (variant(LaProp, first=lambda self, h, weight: (0,)), {}, "first .* fast, slow, scale"),
         (variant(LaProp, scalars=lambda self, h: {"p": h.p}), {}, "scalars .* Return Numbers"),
+        (variant(LaProp, direction=lambda s, k, g, *_: k.p * g), {}, "Rate b is no number"),
         (direction(lambda g, _: None), {}, "direction returned .* Return an array"),
         (direction(lambda g, _: g.sum()), {}, r"direction returned .* \(8, 128\)"),
         (direction(lambda g, weight: g * weight), {}, "reads_weight = True in Mine"),

@@ -135,6 +135,7 @@ def test_a_damaged_field_is_named(field, damage):
         ({"decode": extend.Storage.decode}, "Mine's decode is missing"),
         ({"slots": (Slot("mu"),)}, "Adam keeps"),
         ({"encode": lambda self, moments, old, noise: tuple(moments)}, r"ratio \(int8\)"),
+        ({"encode": lambda self, m, old, noise: rounded(m.mu[0], bf16, noise, "a")}, "reshape"),
         ({"decode": lambda self, stored: stored[0]}, "Mine.decode returned .* mu, nu"),
     ],
 )
@@ -143,6 +144,15 @@ def test_a_mistake_is_an_error_that_says_what_is_missing(changes, words):
         extend.register_storage(type("Mine", (Ratio,), {"name": "mine"} | changes))
         tx = adam_jax.adam(storage="mine")
         step(tx, W, W, tx.init(W))
+
+
+def test_the_moments_of_a_batch_of_states():
+    tx, grads = (
+        adam_jax.adam(storage="row-scaled"),
+        GRADS[:8] * np.arange(8, dtype="f")[:, None, None],
+    )
+    states = jax.vmap(lambda g: tx.update(g, tx.init(g))[1])(grads)
+    assert errors([adam_jax.moments(states)[0]], [0.1 * grads]) < 0.02
 
 
 def test_it_refuses_what_it_cannot_hold():

@@ -88,6 +88,11 @@ def test_schedule_free_runs_in_the_kernel_on_a_donated_state():
     assert adam_jax.step_count(step(w, W, state)[1]) == 2
 
 
+def test_schedule_free_without_a_warm_up():
+    tx = schedule_free_adamw(0.5, warmup_steps=0)
+    assert adam_jax.step(tx, 1.0, 1.0, tx.init(1.0))[0] == pytest.approx(0.5)
+
+
 def test_schedule_free_leaves_other_leaves_alone_and_takes_rows():
     params = {"table": jnp.ones((3, 2)), "frozen": jnp.ones(2), "index": jnp.arange(2)}
     params["mask"] = jnp.array([-np.inf, 0])
@@ -112,7 +117,7 @@ def test_optaxs_bfloat16_state_of_schedule_free_is_converted():
 
 @pytest.mark.parametrize(
     "bad",
-    [{"b1": 0}, {"b2": 1}, {"warmup_steps": 0}, {"state_dtype": "int8"}, {"weight_lr_power": -1}],
+    [{"b1": 0}, {"b2": 1}, {"warmup_steps": -1}, {"state_dtype": "int8"}, {"weight_lr_power": -1}],
     ids=str,
 )
 def test_schedule_free_refuses_bad_arguments(bad):

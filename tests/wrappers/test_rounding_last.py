@@ -239,3 +239,47 @@ def test_a_transformation_without_a_count(spread):
         return adam_jax.step(tx, w, g.astype(bf16), tx.init(w))[0], None
 
     assert wide(jax.lax.scan(body, w, jnp.arange(2000))[0]).mean() == pytest.approx(0.98, abs=1e-3)
+
+
+def projected(tx):
+    def update(grads, state, params):
+        updates, state = tx.update(grads, state, params)
+        inside = optax.tree.clip(optax.apply_updates(params, updates), 0, 2)
+        return optax.tree.sub(inside, params), state
+
+    return optax.GradientTransformation(tx.init, update)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        projected(ADAMW),
+        adam_jax.chain(optax.clip(9.0), projected(adam_jax.chain(ADAMW, optax.scale(0.4)))),
+        optax.chain(ADAMW, optax.scale(0.4), optax.keep_params_nonnegative()),
+        optax.chain(adam_jax.average_weights(ADAMW), optax.scale(0.4)),
+    ],
+    ids=["projection", "a chain inside one", "only compares", "only averages"],
+)
+def test_a_wrapper_that_adds_the_update_to_the_weights(tx):
+    assert_moves_as_float32(tx, bf16, adam_jax.step)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda tx: optax.MultiSteps(tx, 2),
+        optax.flatten,
+        lambda tx: optax.GradientTransformation(tx.init, jax.jit(tx.update)),
+        lambda tx: optax.apply_if_finite(optax.chain(tx, optax.clip_by_global_norm(9.0)), 2),
+    ],
+    ids=["MultiSteps", "flatten", "jit", "a branch and a norm"],
+)
+def test_the_chosen_rounding_holds_inside_optaxs_wrappers(wrap):
+    moved, _ = train(wrap(adam_jax.adam(1e-4, rounding="compensated")), bf16)
+    assert moved["vector"].std() < 3e-3 and moved["vector"].mean() > 0.04
+    assert not train(wrap(adam_jax.adam(1e-4, rounding="nearest")), bf16)[0]["vector"].any()
+
+
+def test_a_link_that_reads_values_outside_jit():
+    tx, w = optax.stateless(lambda g, _: -1e-3 * g / float(jnp.abs(g).max())), jnp.ones(16384, bf16)
+    assert wide(adam_jax.step(tx, w, w, tx.init(w))[0]).mean() == pytest.approx(0.999, abs=1e-4)

@@ -87,7 +87,8 @@ def constant(value: Any, dtype: Any) -> Value:
 class Emitter:
     """Collects instructions. Each primitive outside `_OPERATIONS` is a method ``_<name>``."""
 
-    def __init__(self, regroup: bool) -> None:
+    def __init__(self, regroup: bool, guarded: bool) -> None:
+        self._guarded = guarded  # Out of range, XLA saturates where LLVM's result is undefined.
         self._regroup = regroup  # lets LLVM multiply constant factors together before the loop
         self.lines: list[str] = []
         self.declarations: set[str] = set()
@@ -193,6 +194,8 @@ class Emitter:
             name, args = eqn.primitive.name, [read(var) for var in eqn.invars]
             if name in ("jit", "custom_jvp_call"):
                 results = self.run(eqn.params["jaxpr" if name == "jit" else "call_jaxpr"], args)
+            elif name.startswith("shift") and self._guarded:
+                results = [self._guarded_shift(name, *args)]
             elif name in _OPERATIONS:
                 results = [self.op(name, *args)]
             elif hasattr(self, f"_{name}"):
@@ -201,6 +204,13 @@ class Emitter:
                 raise UnsupportedError(name)
             values.update(zip(eqn.outvars, results, strict=True))
         return [read(var) for var in jaxpr.outvars]
+
+    def _guarded_shift(self, name: str, x: Value, by: Value) -> Value:
+        unsigned, last = Value(by.text, np.dtype(f"u{by.dtype.itemsize}")), 8 * x.dtype.itemsize - 1
+        shifted = self.op(name, x, Value(self.op("min", unsigned, last).text, x.dtype))
+        if name == "shift_right_arithmetic":
+            return shifted
+        return self._select_n(self.op("gt", unsigned, last), shifted, constant(0, x.dtype))
 
     def _select_n(self, which: Value, no: Value, yes: Value) -> Value:
         return self.emit(f"select {which}, {yes}, {no}", yes.dtype)
@@ -263,7 +273,12 @@ class Emitter:
         if old.kind == "f" == new.kind:
             return self.cast("fpext" if wider else "fptrunc", x, new)
         if old.kind == "f":
-            return self.cast("fptosi" if new.kind == "i" else "fptoui", x, new)
+            how = "fptosi" if new.kind == "i" else "fptoui"
+            if not self._guarded:
+                return self.cast(how, x, new)
+            function = f"{vector(new)} @llvm.{how}.sat.{suffix(new)}.{suffix(old)}"
+            self.declarations.add(f"declare {function}({vector(old)})")
+            return self.emit(f"call {function}({x})", new)
         if new.kind == "f":
             return self.cast("sitofp" if signed else "uitofp", x, new)
         if element(old) == element(new):

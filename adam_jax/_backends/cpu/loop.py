@@ -46,6 +46,7 @@ def fits(group: Group) -> bool:
     """
     program, ids, first = group.program, group.ids, _dtypes(group.leaves[0])
     storage, own = program.storage, jax.tree.leaves(group.own)
+    structure: Any
     (arrays, structure), dtypes = jax.tree.flatten(group.leaves), jax.tree.leaves(first)
     floats = jax.tree.leaves((group.scalars.dtype, first.grad, first.weight, first.trace))
     return (
@@ -73,8 +74,10 @@ def source(signature: Signature) -> str:
     program, whole, scalars, own, leaf = signature
     jaxpr = probe.trace(program, whole, scalars, own, leaf.each(lambda x: probe.Type((), x)))
     # Only where the moments are coarse may the kernel's last bits differ this much.
-    out, written = Emitter(regroup=not program.storage.is_plain), signature.results(leaf)
-    tables, arrays, written = map(jax.tree.leaves, (own, leaf, written))
+    out = Emitter(
+        regroup=program.is_trusted and not program.storage.is_plain, guarded=not program.is_trusted
+    )
+    tables, arrays, written = map(jax.tree.leaves, (own, leaf, signature.results(leaf)))
     u32, mask_type = np.dtype(np.uint32), vector(np.dtype(bool))
 
     def data(buffers: str, first: int, per_leaf: int = 0) -> str:
