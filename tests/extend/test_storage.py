@@ -19,7 +19,7 @@ from adam_jax.extend import Slot, rounded
 class Ratio(extend.Storage):
     """Three bytes: the root of nu, and mu in units of that."""
 
-    name = "ratio"
+    name = "three-bytes"
     slots = Slot("mu"), Slot("nu", signed=False)
     arrays = {"ratio": jnp.int8, "root": bf16}  # noqa: RUF012
 
@@ -50,7 +50,7 @@ class RowScaled(extend.Storage):
 
 
 W, GRADS = noise(8, 128), 1 + noise(20, 8, 128, seed=1)
-both = pytest.mark.parametrize("storage", ["ratio", "row-scaled"])
+both = pytest.mark.parametrize("storage", ["three-bytes", "row-scaled"])
 step = jax.jit(adam_jax.step, static_argnums=0)
 
 
@@ -66,7 +66,7 @@ def test_it_serves_every_rule_with_its_slots(name, storage):
 
 
 @needs_kernel
-@pytest.mark.parametrize(("storage", "found"), [("ratio", "kernel"), ("row-scaled", "xla")])
+@pytest.mark.parametrize(("storage", "found"), [("three-bytes", "kernel"), ("row-scaled", "xla")])
 def test_the_kernel_runs_it_if_it_is_elementwise(storage, found):
     tx, plain = (adam_jax.adam(0.1, storage=storage, backend=b) for b in ("auto", "xla"))
     w = W.astype(bf16)
@@ -76,7 +76,10 @@ def test_the_kernel_runs_it_if_it_is_elementwise(storage, found):
 
 
 def test_rows():
-    tx, grad = adam_jax.adam(0.1, storage="ratio"), adam_jax.Rows(np.array([1]), np.ones((1, 128)))
+    tx, grad = (
+        adam_jax.adam(0.1, storage="three-bytes"),
+        adam_jax.Rows(np.array([1]), np.ones((1, 128))),
+    )
     moved = step(tx, W, grad, tx.init(W))[0] - W
     np.testing.assert_allclose(moved.mean(1), -0.1 * (np.arange(8) == 1), atol=1e-3)
     tx = adam_jax.adam(0.1, storage="row-scaled")
@@ -157,6 +160,6 @@ def test_the_moments_of_a_batch_of_states():
 
 def test_it_refuses_what_it_cannot_hold():
     with pytest.raises(ValueError, match="AdaMax keeps"):
-        adam_jax.adamax(storage="ratio")
+        adam_jax.adamax(storage="three-bytes")
     with pytest.raises(ValueError, match="mu_dtype=bfloat16 has no effect"):
-        adam_jax.adam(storage="ratio", mu_dtype=bf16)
+        adam_jax.adam(storage="three-bytes", mu_dtype=bf16)

@@ -78,7 +78,8 @@ def test_a_gradient_whose_square_overflows_is_survived(name):
     # Three never forget a gradient. For a constant one, the step of the last two is not 1.
     if name not in ("amsgrad", "adamnc", "yogi", "adabelief", "ademamix"):
         np.testing.assert_allclose(last, -1, rtol=0.01)
-    assert np.all(last < 0)
+    # AdEMAMix's slow average remembers the spike for longer than its nu does.
+    assert np.all(last[3 * (name == "ademamix") :] < 0)
 
 
 @pytest.mark.parametrize("name", RULES)

@@ -102,10 +102,16 @@ def shrinking(name, storage, width, sparse, b2, shrink, share):
     """Returns the mean of each 500 steps, for noisy gradients that shrink."""
     tx, w = make(name, learning_rate=1.0, b2=b2, storage=storage), jnp.zeros((2048 // width, width))
 
+    rng = np.random.default_rng(0)
+    draws, starts = (noise(2**18), rng.random(2**18, "f")), rng.integers(2**17, size=12_000)
+
     def body(state, t):
-        keys = jax.random.split(jax.random.key(t, impl="rbg"))
-        g = (0.5 + jax.random.normal(keys[0], w.shape)) / jnp.where(t < 1000, 1, shrink)
-        rows = jnp.where(jax.random.uniform(keys[1], (len(w),)) < share, jnp.arange(len(w)), -1)
+        # Slices of one long draw cost far less than a draw at each step.
+        normal, uniform = (
+            jax.lax.dynamic_slice(x, [jnp.asarray(starts)[t]], [w.size]) for x in draws
+        )
+        g = (0.5 + normal.reshape(w.shape)) / jnp.where(t < 1000, 1, shrink)
+        rows = jnp.where(uniform[: len(w)] < share, jnp.arange(len(w)), -1)
         moved, state = adam_jax.step(tx, w, adam_jax.Rows(rows, g) if sparse else g, state)
         return state, moved.mean()
 
