@@ -9,9 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from adam_jax._numerics.arrays import (
-    wide_dtype,
-)
+from adam_jax._numerics.arrays import wide_dtype
 from adam_jax._numerics.tracing import is_traced
 
 

@@ -98,10 +98,8 @@ def advance(
 
     numbers, structure = jax.tree.flatten(step)
     program = dataclasses.replace(program, scalars=structure)
-    results, run = (
-        program.written(columns).each(list),
-        functools.partial(dispatch.run, recipe.backend),
-    )
+    results = program.written(columns).each(list)
+    run = functools.partial(dispatch.run, recipe.backend)
     for (fitted, dtypes, are_rows), members in _sorted(program, layout, bool(own), columns).items():
         leaves, types = list(members.values()), dtypes.each(lambda x: jax.ShapeDtypeStruct((), x))
         real = jnp.finfo(compute_dtype(types)).dtype

@@ -53,9 +53,9 @@ class Optimizer(Transform):
         return self.mask(weights) if leaves and all(map(callable, leaves)) else self.mask
 
     def init(self, params: Tree) -> Tree:
-        return (
-            self if watch.locating.report(self) else self.form.init(params, self.mask is not None)
-        )
+        if watch.locating.report(self):
+            return self
+        return self.form.init(params, is_masked=self.mask is not None)
 
     def update(self, grads: Tree, state: Tree, params: Tree, **extra: Any) -> tuple[Tree, Tree]:
         program = self.recipe.program

@@ -91,10 +91,8 @@ class Form:
             return _first_tables(self.recipe, values, leaves)
 
         def first(weight: Array) -> tuple:
-            values, names = (
-                program.rule.first(settings.rule, weight),
-                [x.name for x in program.rule.slots],
-            )
+            values = program.rule.first(settings.rule, weight)
+            names = [x.name for x in program.rule.slots]
             if not isinstance(values, tuple) or len(values) != len(names):
                 raise TypeError(
                     f"{type(program.rule).__name__}.first returned {values!r}. Return a tuple with "
@@ -191,11 +189,8 @@ class Form:
                 return old
             if link in (Link.TRACE, Link.RESIDUAL):
                 return type(old)(parts.trace if link is Link.TRACE else parts.residual)
-            count = (
-                parts.counts.learning_rate
-                if link is Link.LEARNING_RATE
-                else parts.counts.weight_decay
-            )
+            count = parts.counts.learning_rate
+            count = parts.counts.weight_decay if link is Link.WEIGHT_DECAY else count
             return old if link is Link.EMPTY else jax.tree.map(lambda _: count, old)
 
         moments = self.recipe.program.storage.wrap(parts.held)

@@ -11,19 +11,8 @@ from adam_jax._base.hyper import EPS, Hyper
 from adam_jax._base.numbers import Numbers
 from adam_jax._base.rule import Moments, Slot
 from adam_jax._base.types import Number, Scalar, Transformation
-from adam_jax._engine.build import (
-    DirectionOptions,
-    Options,
-    optimizer,
-    scale_by,
-    with_options,
-)
-from adam_jax._numerics.elementwise import (
-    at_least,
-    clamp,
-    positive,
-    square,
-)
+from adam_jax._engine.build import DirectionOptions, Options, optimizer, scale_by, with_options
+from adam_jax._numerics.elementwise import at_least, clamp, positive, square
 from adam_jax._numerics.rates import Rate
 from adam_jax._rules.adam import Adam
 

@@ -12,13 +12,7 @@ import optax
 from adam_jax._base import hyper
 from adam_jax._base.rows import is_rows
 from adam_jax._base.types import Number, Transformation, Tree
-from adam_jax._numerics.arrays import (
-    filled_like,
-    is_none,
-    is_trained,
-    reshard,
-    wide_dtype,
-)
+from adam_jax._numerics.arrays import filled_like, is_none, is_trained, reshard, wide_dtype
 from adam_jax._numerics.tracing import is_traced
 from adam_jax._wrappers import checks, unused
 from adam_jax._wrappers.gate import Gate, Run

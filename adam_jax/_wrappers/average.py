@@ -13,13 +13,7 @@ from adam_jax._base.fields import part_of
 from adam_jax._base.types import Scalar, Transformation, Tree
 from adam_jax._engine import transform
 from adam_jax._engine.transform import Transform
-from adam_jax._numerics.arrays import (
-    is_none,
-    is_trained,
-    on_device,
-    reshard,
-    wide_dtype,
-)
+from adam_jax._numerics.arrays import is_none, is_trained, on_device, reshard, wide_dtype
 from adam_jax._numerics.rates import Rate, inverse_correction
 from adam_jax._wrappers import checks, last, stepping
 

@@ -9,9 +9,7 @@ import optax
 from adam_jax._base.fields import CONVERT
 from adam_jax._base.rows import is_none_or_rows
 from adam_jax._base.types import Tree
-from adam_jax._numerics.arrays import (
-    is_trained,
-)
+from adam_jax._numerics.arrays import is_trained
 
 RESTORE = "Make the state with this optimizer's init, and restore checkpoints into that."
 

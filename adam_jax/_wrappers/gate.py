@@ -15,13 +15,7 @@ from adam_jax._base.rows import is_none_or_rows
 from adam_jax._base.types import Tree
 from adam_jax._engine import transform
 from adam_jax._engine.transform import Transform
-from adam_jax._numerics.arrays import (
-    is_narrow,
-    is_none,
-    is_trained,
-    reshard,
-    zero_update,
-)
+from adam_jax._numerics.arrays import is_narrow, is_none, is_trained, reshard, zero_update
 from adam_jax._numerics.tracing import is_traced
 from adam_jax._wrappers import stepping, unused
 

@@ -16,10 +16,7 @@ from adam_jax._base.hyper import Hyper
 from adam_jax._base.types import Transformation, Tree
 from adam_jax._engine import transform, watch
 from adam_jax._engine.transform import Transform
-from adam_jax._numerics.arrays import (
-    is_narrow,
-    is_trained,
-)
+from adam_jax._numerics.arrays import is_narrow, is_trained
 from adam_jax._wrappers import checks, stepping
 
 # What an argument of these names is taken to be, where the factory's optimizers do not tell.

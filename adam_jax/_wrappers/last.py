@@ -16,12 +16,7 @@ from jax import Array, lax
 from adam_jax._base.fields import find
 from adam_jax._base.types import Tree
 from adam_jax._engine import checks, watch
-from adam_jax._numerics.arrays import (
-    is_narrow,
-    is_trained,
-    reshard,
-    wide_dtype,
-)
+from adam_jax._numerics.arrays import is_narrow, is_none, is_trained, reshard, wide_dtype
 from adam_jax._numerics.noise import Noise, Seeds, element_index
 from adam_jax._weights import FORMATS
 from adam_jax._weights.formats import CompensationState, Stochastic, WeightFormat
@@ -97,9 +92,8 @@ def run(
         grad = grad if is_trained(grad) and jnp.shape(grad) == weight.shape else None
         dtype = weight.dtype if grad is None else jnp.result_type(grad)
         asked = [FORMATS[name] for name in origins.get(path, Origin()).roundings]
-        rounding = (
-            asked[0] if len(asked) == 1 and (waits or not asked[0].is_random) else Stochastic()
-        )
+        is_ours = len(asked) == 1 and (waits or not asked[0].is_random)
+        rounding = asked[0] if is_ours else Stochastic()
         residual: Any = None
         if rounding.residual_dtype is not None:
             residual = old.get(residuals.get(path))
@@ -120,5 +114,5 @@ def apply(params: Tree, updates: Tree) -> Any:
         lambda u, p: p if u is None else optax.apply_updates(p, u),
         updates,
         params,
-        is_leaf=lambda u: u is None,
+        is_leaf=is_none,
     )

@@ -12,10 +12,7 @@ from adam_jax._base import hyper
 from adam_jax._base.fields import part_of
 from adam_jax._base.types import Scalar, Transformation, Tree
 from adam_jax._engine.rows import as_dense
-from adam_jax._numerics.arrays import (
-    is_trained,
-    wide_dtype,
-)
+from adam_jax._numerics.arrays import is_trained, wide_dtype
 from adam_jax._numerics.elementwise import square
 from adam_jax._numerics.rates import Rate
 from adam_jax._numerics.tracing import is_traced

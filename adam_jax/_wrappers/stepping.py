@@ -81,10 +81,8 @@ class Chain(Transform):
     def update(self, grads: Tree, state: Tree, params: Tree, **extra: Any) -> tuple[Tree, Tree]:
         rows.refuse(grads)
         self._check(state)
-        update, narrow = (
-            functools.partial(self._update, grads, state, params, extra),
-            last.is_needed(params),
-        )
+        update = functools.partial(self._update, grads, state, params, extra)
+        narrow = last.is_needed(params)
         if deferred.value or not narrow or transform.rounds(self.links[-1]):
             return update(narrow)
         return last.run(lambda: update(False), grads, state, params, applies=False)

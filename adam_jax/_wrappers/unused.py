@@ -12,11 +12,7 @@ import numpy as np
 import optax
 
 from adam_jax._base.types import Tree
-from adam_jax._numerics.arrays import (
-    is_none,
-    is_trained,
-    reshard,
-)
+from adam_jax._numerics.arrays import is_none, is_trained, reshard
 from adam_jax._storage import storage_of
 from adam_jax._storage.interface import Held
 

@@ -16,9 +16,7 @@ import numpy as np
 
 from adam_jax._base.types import Tree
 from adam_jax._engine.optimizer import Optimizer
-from adam_jax._numerics.arrays import (
-    is_narrow,
-)
+from adam_jax._numerics.arrays import is_narrow
 from adam_jax._tools.convert.parts import Part, copy, known, schedules
 
 

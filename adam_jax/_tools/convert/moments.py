@@ -6,10 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from adam_jax._base.types import Tree
-from adam_jax._numerics.arrays import (
-    is_trained,
-    wide_dtype,
-)
+from adam_jax._numerics.arrays import is_trained, wide_dtype
 from adam_jax._storage import holds_moments, storage_of, trees
 from adam_jax._tools.convert.parts import SAME, Part, arrays, copy, known
 from adam_jax._tools.inspect import opened

@@ -14,11 +14,7 @@ from adam_jax._base.types import Number, Tree
 from adam_jax._engine.optimizer import Optimizer
 from adam_jax._engine.state import ScheduledState
 from adam_jax._engine.watch import locating
-from adam_jax._numerics.arrays import (
-    is_key,
-    is_narrow,
-    is_trained,
-)
+from adam_jax._numerics.arrays import is_key, is_narrow, is_trained
 from adam_jax._rules.links import CountState
 from adam_jax._storage import holds_moments
 from adam_jax._tools.convert import correction, moments, parts

@@ -11,9 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from adam_jax._base.types import Tree
-from adam_jax._numerics.arrays import (
-    is_trained,
-)
+from adam_jax._numerics.arrays import is_trained
 from adam_jax._tools.masks import normal, path_name, some
 
 Names = Mapping[str, str | None] | Sequence[str]
