@@ -104,13 +104,14 @@ def source(signature: Signature) -> str:
 
     def body(mask: str) -> None:
         # LLVM turns these into plain loads and stores where the mask is constant.
-        loaded = []
-        for base, dtype in inputs:
+        loaded: list[Value] = []
+        # The order of the loads decides which products LLVM fuses, and so a step's last bits.
+        for base, dtype in reversed(inputs):
             load = f"{vector(dtype)} @llvm.masked.load.{suffix(dtype)}.p0"
             out.declarations.add(f"declare {load}(ptr, i32, {mask_type}, {vector(dtype)})")
             rest = f"i32 1, {mask}, {vector(dtype)} zeroinitializer"
             loaded.append(out.emit(f"call {load}(ptr {address(base, dtype, '%i')}, {rest})", dtype))
-        results = out.run(jaxpr, [*numbers, out.ramp(spread("%i"), lanes), *loaded])
+        results = out.run(jaxpr, [*numbers, out.ramp(spread("%i"), lanes), *reversed(loaded)])
         for base, dtype, x in zip(outputs, written, results, strict=True):
             if x.dtype != dtype:
                 raise UnsupportedError(f"a result of {x.dtype} for a buffer of {dtype}")
