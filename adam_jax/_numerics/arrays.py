@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
@@ -31,6 +32,11 @@ def is_key(leaf: object) -> bool:
 
 def is_none(leaf: object) -> bool:
     return leaf is None
+
+
+def is_gap(leaf: object) -> bool:
+    """Return whether `leaf` marks a place with no array, as Equinox and `optax.masked` leave."""
+    return leaf is None or isinstance(leaf, optax.MaskedNode)
 
 
 def zero_update(like: Any) -> Array | None:

@@ -20,7 +20,7 @@ from adam_jax._engine.build import Backend, Rounding, build, rate
 from adam_jax._engine.optimizer import Optimizer
 from adam_jax._engine.state import Link
 from adam_jax._engine.transform import Transform
-from adam_jax._numerics.arrays import is_none, is_trained, reshard, wide_dtype
+from adam_jax._numerics.arrays import is_gap, is_trained, reshard, wide_dtype
 from adam_jax._numerics.elementwise import finite_part, root, square
 from adam_jax._rules.adam import NU
 from adam_jax._rules.rmsprop import RMSProp
@@ -205,8 +205,5 @@ def schedule_free_eval_params(state: Tree, params: Tree) -> Tree:
         return (wide + (1 - b1) / b1 * finite_part(wide - reshard(z, y).astype(dtype))).astype(
             y.dtype
         )
-
-    def is_gap(z: Any) -> bool:
-        return is_none(z) or isinstance(z, optax.MaskedNode)
 
     return jax.tree.map(average, found.z, params, is_leaf=is_gap)

@@ -9,7 +9,7 @@ import optax
 from adam_jax._base.fields import find, find_one
 from adam_jax._base.types import Tree
 from adam_jax._engine.optimizer import Optimizer
-from adam_jax._numerics.arrays import is_narrow, is_trained
+from adam_jax._numerics.arrays import is_gap, is_narrow, is_trained
 from adam_jax._storage import checks, holds_moments, storage_of, trees
 from adam_jax._storage.interface import Held, Storage
 from adam_jax._tools import neighbours
@@ -44,9 +44,6 @@ def write_slots(state: Tree, **slots: Tree) -> Tree:
     >>> print(*adam_jax.moments(state))
     0.0 4.0
     """
-
-    def is_gap(x: object) -> bool:
-        return x is None or isinstance(x, optax.MaskedNode)
 
     def replace(old: Tree, new: Tree) -> Any:
         if is_gap(old) or not is_trained(old):

@@ -9,10 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from adam_jax._base.types import Tree
-from adam_jax._numerics.arrays import is_none, is_trained, reshard
+from adam_jax._numerics.arrays import is_gap, is_none, is_trained, reshard
 from adam_jax._storage import storage_of
 from adam_jax._storage.interface import Held
 
@@ -67,9 +66,6 @@ def filled(grads: Tree, means: Tree, used: Tree) -> Any:
 
 def _flags(used: Tree, node: Tree) -> list[Any] | None:
     """Returns the flag of each array in ``node``, if that is a tree like the weights."""
-
-    def is_gap(x: Any) -> bool:
-        return x is None or isinstance(x, optax.MaskedNode)
 
     tree: Any
     leaves, tree = jax.tree.flatten(node, is_leaf=is_gap)
