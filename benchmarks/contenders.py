@@ -3,8 +3,11 @@
 import functools
 import itertools
 import math
+import os
+import re
+import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +16,22 @@ import optax
 
 import adam_jax
 
-Shapes = dict[str, tuple[int, ...]]
+Shapes = dict[str, Any]  # A tree whose leaves are tuples.
+
+# The bytes that a call moves for each weight.
+TORCH_BYTES = {"float32": 28, "bfloat16": 14}
+SUMMATION_BYTES = 16
+
+
+class Contender(NamedTuple):
+    """A call to time, and what is known of it. Bytes are for each weight."""
+
+    call: Callable[[], Any]
+    moved: float | None
+    kernels: int | None = None
+    temporary: float | None = None
+    held: float | None = None
+    compile_seconds: float | None = None
 
 
 def transformer(weights: float) -> Shapes:
@@ -38,13 +56,27 @@ MLP = mlp(256, 256, 128, 10)
 SMALL_LEAVES: Shapes = {f"{i:03}": [(32, 32), (32,), (16, 48)][i % 3] for i in range(600)}
 
 
+def is_shape(node: Any) -> bool:
+    return isinstance(node, tuple)
+
+
+def leaves(shapes: Shapes) -> list[tuple[int, ...]]:
+    return jax.tree.leaves(shapes, is_shape)
+
+
 def size(shapes: Shapes) -> int:
-    return sum(map(math.prod, shapes.values()))
+    return sum(map(math.prod, leaves(shapes)))
 
 
-def arrays(shapes: Shapes, dtype: Any = jnp.float32, seed: int = 0) -> dict[str, jax.Array]:
-    noise = 0.02 * np.random.default_rng(seed).standard_normal(100_003, np.float32)
-    return {name: jnp.array(np.resize(noise, shape), dtype) for name, shape in shapes.items()}
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def tiled(noise: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    return jnp.resize((0.02 * noise).astype(dtype), shape)
+
+
+def arrays(shapes: Shapes, dtype: Any = jnp.float32, seed: int = 0) -> dict[str, Any]:
+    """Small random values, made on the device, in a new buffer for each leaf."""
+    noise = jnp.asarray(np.random.default_rng(seed).standard_normal(100_003, np.float32))
+    return jax.tree.map(lambda shape: tiled(noise, shape, dtype), shapes, is_leaf=is_shape)
 
 
 def update_and_apply(tx: Any, params: Any, grads: Any, state: Any) -> tuple[Any, Any]:
@@ -66,53 +98,60 @@ def scanned(tx: Any, how: Callable = adam_jax.step, steps: int = 300) -> Any:
     return jax.jit(run, donate_argnums=(0, 2))
 
 
-def stepper(step: Callable, init: Callable, shapes: Shapes, dtype: Any = jnp.float32) -> Callable:
-    """Returns a call that takes the next step of a run of its own."""
-    params, grads = arrays(shapes, dtype), arrays(shapes, dtype, seed=1)
+def stepper(
+    step: Callable, init: Callable, shapes: Shapes, dtype: Any = jnp.float32, batch: Any = None
+) -> Callable:
+    """Returns a call that takes the next step of a run of its own, on gradients or a batch."""
+    params = arrays(shapes, dtype)
+    given = arrays(shapes, dtype, seed=1) if batch is None else batch
     state = init(params)
 
     def call() -> Any:
         nonlocal params, state
-        params, state = step(params, grads, state)
+        params, state = step(params, given, state)
         return params, state
 
     return call
 
 
-def pytorch(shapes: Shapes, dtype: str) -> Callable:
+def compiled(step: Any, init: Callable, shapes: Shapes, dtype: Any, batch: Any = None) -> Contender:
+    """A `stepper` for a jitted step, with what the compiler says of it."""
+
+    def nbytes(tree: Any) -> int:
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+    params, n = jax.eval_shape(lambda: arrays(shapes, dtype)), size(shapes)
+    state, start = jax.eval_shape(init, params), time.perf_counter()
+    program = step.lower(params, params if batch is None else batch, state).compile()
+    seconds, memory = time.perf_counter() - start, program.memory_analysis()
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return Contender(
+        stepper(program, init, shapes, dtype, batch),
+        # One pass reads the gradients, and reads and writes the weights and the state.
+        moved=(3 * nbytes(params) + 2 * nbytes(state)) / n,
+        kernels=len(re.findall(r" (?:fusion|custom-call)\(", program.as_text())),
+        temporary=memory.temp_size_in_bytes / n,
+        held=(memory.argument_size_in_bytes + memory.temp_size_in_bytes + results) / n,
+        compile_seconds=seconds,
+    )
+
+
+def pytorch(shapes: Shapes, dtype: str, device: str = "cpu") -> Callable:
+    # PyTorch's idle threads would otherwise spin through the next contender's turn.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     import torch
 
-    device = "cuda" if jax.default_backend() == "gpu" else "cpu"
+    def tensor(shape: tuple[int, ...]) -> Any:
+        return torch.empty(shape, dtype=getattr(torch, dtype), device=device).normal_(std=0.02)
 
-    def tensors(seed: int) -> list[Any]:
-        values = arrays(shapes, seed=seed).values()
-        return [torch.tensor(np.asarray(x)).to(device, getattr(torch, dtype)) for x in values]
-
-    params = tensors(0)
-    for param, grad in zip(params, tensors(1), strict=True):
-        param.grad = grad
-    optimizer = torch.optim.AdamW(params, 1e-3, weight_decay=1e-4, fused=True)
-
-    def call() -> None:
-        optimizer.step()
-        if device == "cuda":
-            torch.cuda.synchronize()
-
-    return call
-
-
-def flashoptim(shapes: Shapes) -> Callable:
-    from flashoptim_jax import flash_adamw
-
-    tx = flash_adamw(1e-3, weight_decay=1e-4)
-    step = jax.jit(
-        lambda params, grads, state: tx.step(params, state, grads), donate_argnums=(0, 2)
-    )
-    return stepper(step, tx.init, shapes, jnp.bfloat16)
+    params = [tensor(shape) for shape in leaves(shapes)]
+    for param in params:
+        param.grad = tensor(param.shape)
+    return torch.optim.AdamW(params, 1e-3, weight_decay=1e-4, fused=True).step
 
 
 def summation(floats: int) -> Callable:
-    """Returns a call that only moves memory: ``a += b + c``, 16 bytes for each of these floats."""
+    """Returns a call that only moves memory: ``a += b + c``, on this many floats each."""
     shapes = {str(i): (floats // 8,) for i in range(8)}
 
     def add(a: Any, b: Any, c: Any) -> Any:

@@ -1,13 +1,11 @@
-"""Races adam_jax against Optax: ``python -m benchmarks.speed [SECTION ...] [--weights N]``.
+"""Races Optax on the CPU: ``python -m benchmarks.speed [SECTION ...] [--weights N]``.
 
 Every figure is Optax's median time over the contender's, from one interleaved run.
 """
 
-import argparse
 import functools
 import importlib.util
 import os
-import re
 import statistics
 import subprocess
 import sys
@@ -15,9 +13,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-# PyTorch's idle threads would otherwise spin through the next contender's turn.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ["JAX_PLATFORMS"] = "cpu"  # In the environment, so that new processes inherit it.
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +21,7 @@ import optax
 
 import adam_jax
 from benchmarks import contenders as c
+from benchmarks import harness
 from benchmarks.harness import race
 
 PEER = optax.adamw(1e-3)
@@ -45,43 +42,35 @@ def large(weights: float) -> None:
     """Jitted, donated steps on a transformer's tree, beside the memory's bandwidth."""
     shapes, f32, bf16 = c.transformer(weights), jnp.float32, jnp.bfloat16
     n, packed = c.size(shapes), functools.partial(adam_jax.adamw, storage="packed")
-    calls, facts = {}, {}
+    rows = {}
 
-    def enter(name: str, tx: Any, how: Callable, dtype: Any, moved: int) -> None:
-        params = jax.eval_shape(lambda: c.arrays(shapes, dtype))
-        step = c.donated(tx, how).lower(params, params, jax.eval_shape(tx.init, params)).compile()
-        kernels = len(re.findall(r" (?:fusion|custom-call)\(", step.as_text())) / len(shapes)
-        temporary = step.memory_analysis().temp_size_in_bytes / n
-        calls[name] = c.stepper(step, tx.init, shapes, dtype)
-        facts[name] = moved, f"{kernels:9.2f} {temporary:10.3f}"
+    def enter(name: str, tx: Any, how: Callable, dtype: Any) -> None:
+        rows[name] = c.compiled(c.donated(tx, how), tx.init, shapes, dtype)
 
-    enter("optax float32", PEER, c.update_and_apply, f32, 28)
-    enter("optax bf16", PEER, c.update_and_apply, bf16, 14)
-    for name, make, dtype, moved in [
-        ("float32", adam_jax.adamw, f32, 28),
-        ("packed", packed, f32, 16),
-        ("bf16 packed", packed, bf16, 10),
+    enter("optax float32", PEER, c.update_and_apply, f32)
+    enter("optax bf16", PEER, c.update_and_apply, bf16)
+    for name, make, dtype in [
+        ("float32", adam_jax.adamw, f32),
+        ("packed", packed, f32),
+        ("bf16 packed", packed, bf16),
     ]:
-        enter(f"step {name}", make(), adam_jax.step, dtype, moved)
-        enter(f"update {name}", make(), c.update_and_apply, dtype, moved)
-        if jax.default_backend() == "cpu":
-            enter(f"xla step {name}", make(backend="xla"), adam_jax.step, dtype, moved)
+        enter(f"step {name}", make(), adam_jax.step, dtype)
+        enter(f"update {name}", make(), c.update_and_apply, dtype)
+        enter(f"xla step {name}", make(backend="xla"), adam_jax.step, dtype)
     if installed("torch"):
-        for dtype, moved in [("float32", 28), ("bfloat16", 14)]:
-            calls[f"torch fused {dtype}"] = c.pytorch(shapes, dtype)
-            facts[f"torch fused {dtype}"] = moved, ""
-    if installed("flashoptim_jax") and jax.default_backend() == "gpu":
-        calls["flashoptim-jax bf16"], facts["flashoptim-jax bf16"] = c.flashoptim(shapes), (12, "")
-    calls["bandwidth"], facts["bandwidth"] = c.summation(n), (16, "")
+        for dtype, moved in c.TORCH_BYTES.items():
+            rows[f"torch fused {dtype}"] = c.Contender(c.pytorch(shapes, dtype), moved)
+    rows["bandwidth"] = c.Contender(c.summation(n), c.SUMMATION_BYTES)
 
-    seconds = race(calls, rounds=31)
-    speeds = {name: facts[name][0] * n / t / 1e9 for name, t in seconds.items()}
+    seconds = race({name: row.call for name, row in rows.items()}, rounds=31)
+    speeds = {name: rows[name].moved * n / t / 1e9 for name, t in seconds.items()}
     print(f"{n:,} weights. GB/s counts the bytes that one pass has to move.")
     print(f"{'':24}      ms  ratio    GB/s  share  kernels/leaf  temporary bytes/weight")
-    for name, t in seconds.items():
-        ratio, share = seconds["optax float32"] / t, speeds[name] / speeds["bandwidth"]
-        figures = f"{t * 1e3:8.2f} {ratio:5.2f}x {speeds[name]:7.1f} {share:6.0%}"
-        print(f"{name:24}{figures} {facts[name][1]}")
+    for name, row in rows.items():
+        ratio, share = seconds["optax float32"] / seconds[name], speeds[name] / speeds["bandwidth"]
+        figures = f"{seconds[name] * 1e3:8.2f} {ratio:5.2f}x {speeds[name]:7.1f} {share:6.0%}"
+        facts = f" {row.kernels / len(shapes):9.2f} {row.temporary:10.3f}" if row.kernels else ""
+        print(f"{name:24}{figures}{facts}")
 
 
 def both_ways(peer: Any, ours: Any, shapes: c.Shapes, wrap: Callable = c.donated) -> dict:
@@ -216,19 +205,7 @@ def frameworks(weights: float) -> None:
 
 def main() -> None:
     sections = [large, small, eager, tracing, startup, sizes, family, recipes, frameworks]
-    names = [section.__name__ for section in sections]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(names))
-    parser.add_argument("--weights", type=float, help="30e6 on a CPU, 1e9 elsewhere")
-    args = parser.parse_args()
-    if unknown := set(args.sections) - set(names):
-        parser.error(f"no section {sorted(unknown)}; choose from {names}")
-    on_cpu = jax.default_backend() == "cpu"
-    print(f"jax {jax.__version__}, optax {optax.__version__}, {jax.devices()[0].device_kind}")
-    for section in sections:
-        if section.__name__ in (args.sections or (names if on_cpu else ["large"])):
-            print(f"\n{section.__doc__}")
-            section(args.weights or (30e6 if on_cpu else 1e9))
+    harness.main(__doc__, sections, 30e6)
 
 
 if __name__ == "__main__":
