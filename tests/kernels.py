@@ -20,6 +20,7 @@ def _kernel_is_expected():
     info = Path("/proc/cpuinfo")
     flags = set(info.read_text().split()) if info.exists() else set()
     fit = platform.machine() == "x86_64" and {"avx2", "fma", "f16c"} <= flags
+    fit |= platform.machine() in ("aarch64", "arm64")
     return fit and importlib.util.find_spec("llvmlite") is not None
 
 

@@ -1,7 +1,7 @@
 """Every choice of a back end."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,56 +17,56 @@ Run = Callable[[Group], list[Leaf]]
 # A primitive's rules can be registered only through jax.interpreters, which JAX may remove.
 _unloaded = None
 try:
-    from adam_jax._backends import late
-    from adam_jax._backends.cpu.kernel import Kernel
+    from adam_jax._backends import late, tuned
+    from adam_jax._backends.cpu import kernel
 
-    _FAST: dict[str, Backend] = {backend.name: backend for backend in (Kernel(),)}
+    _FAST: tuple[Backend, ...] = kernel.Kernel(), tuned.Gpu(), tuned.Cpu()
 except Exception as error:
-    _FAST, _unloaded = {}, describe(error)
+    _FAST, _unloaded = (), describe(error)
 
 
-def _refusal(name: str, reason: str) -> ValueError:
-    return ValueError(f'backend="{name}" cannot run here: {reason}. Or pass backend="auto".')
+def _refusal(reason: str) -> ValueError:
+    return ValueError(f'backend="kernel" cannot run here: {reason}. Or pass backend="auto".')
 
 
 def checked(option: object) -> str:
-    """Returns the option ``backend``. To insist on one that is absent is an error."""
-    name = choice("backend", option, ("auto", *(_FAST or ["kernel"]), "xla"))
-    if name not in ("auto", "xla") and (reason := _unloaded or _FAST[name].absence()):
-        raise _refusal(name, reason)
+    """Returns the option ``backend``. To insist on the kernel where it is absent is an error."""
+    name = choice("backend", option, ("auto", "kernel", "xla"))
+    if name == "kernel" and (reason := _unloaded or kernel.absence()):
+        raise _refusal(reason)
     return name
 
 
-def _candidates(option: str, group: Group, site: Site | None) -> Iterator[Backend]:
-    for name, backend in _FAST.items():
-        wanted = option == name or (option == "auto" and backend.pays(group, site))
-        if wanted and not backend.obstacle(group, site):
-            yield backend
+def _takes(backend: Backend, option: str, group: Group, site: Site | None) -> bool:
+    is_allowed = option != "xla" or backend.name == "xla"
+    is_wanted = option == backend.name == "kernel" or (is_allowed and backend.pays(group, site))
+    return is_wanted and not backend.obstacle(group, site)
 
 
 def _lower(option: str, group: Group, site: Callable[[], Site], lower: Callable[[Run], Any]) -> Any:
-    """Lowers the first back end that works. Under "auto", no failure of one stops training."""
-    try:
-        for backend in _candidates(option, group, site()):
-            return lower(backend.run)
-    except UnsupportedError:
-        pass
-    except Exception as error:
-        if option != "auto":
-            raise _refusal(option, describe(error)) from error
+    """Lowers the first back end that works. A failure stops training only if it was insisted on."""
+    for backend in _FAST:
+        try:
+            if _takes(backend, option, group, site()):
+                return lower(functools.partial(backend.run, site=site()))
+        except UnsupportedError:
+            pass
+        except Exception as error:
+            if option == backend.name == "kernel":
+                raise _refusal(describe(error)) from error
     return lower(xla.run)
 
 
 def _first(option: str, group: Group) -> list[Leaf]:
-    possible = any(_candidates(option, group, None))
-    return late.bind(group, _lower, option) if possible else xla.run(group)
+    if any(_takes(x, option, group, None) for x in _FAST) and placement.keeps_types(group):
+        return late.bind(group, _lower, option)
+    return xla.run(group)
 
 
 def run(option: str, group: Group) -> list[Leaf]:
     """Returns each leaf's results. The last word is had at lowering, when the site is known."""
-    meshes = placement.meshes(group)
-    first = functools.partial(_first, option if all(x.size <= 1 for x in meshes) else "xla")
-    is_explicit = any(mesh.explicit_axes for mesh in meshes)
+    first = functools.partial(_first, option)
+    is_explicit = any(mesh.explicit_axes for mesh in placement.meshes(group))
     return placement.on_explicit_mesh(first, group) if is_explicit else first(group)
 
 

@@ -9,7 +9,9 @@ class Site(NamedTuple):
     """Where a step will run. JAX knows this only when it lowers the program."""
 
     platforms: tuple[str, ...]
-    is_alone: bool  # on one device, in this process
+    stays_here: bool  # neither exported, nor run by other processes as well
+    is_local: bool  # on one device, or in a shard_map over the whole mesh
+    is_partitioned: bool  # spread over devices by XLA, outside every shard_map
     is_outermost: bool  # outside every loop, branch and inner jit
 
 
@@ -27,10 +29,7 @@ class Backend(Protocol):
     The group's arrays may then be only their types.
     """
 
-    name: str  # the value of the option `backend` that insists on it
-
-    def absence(self) -> str | None:
-        """Returns why it cannot run in this process at all, or None."""
+    name: str  # "kernel" or "xla": the value of the option `backend` that it belongs to
 
     def obstacle(self, group: Group, site: Site | None) -> str | None:
         """Returns why it cannot run this group, or None."""
@@ -38,5 +37,5 @@ class Backend(Protocol):
     def pays(self, group: Group, site: Site | None) -> bool:
         """Whether it is expected to beat plain XLA."""
 
-    def run(self, group: Group) -> list[Leaf]:
+    def run(self, group: Group, site: Site) -> list[Leaf]:
         """Returns what `xla.run` would."""

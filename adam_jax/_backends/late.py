@@ -1,8 +1,9 @@
 """A JAX primitive for a group's step, whose back end is chosen when it is lowered.
 
-Its derivative and its batching are those of plain XLA.
+Its derivative is that of plain XLA.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -58,25 +59,43 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, call: _Call) -> A
     return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
 
+def batch_first(operands: Sequence[Array], dims: Sequence[Any]) -> Sequence[Array]:
+    return jax.vmap(lambda *x: x, in_axes=tuple(dims))(*operands)
+
+
 def _batch(axis: object, operands: Sequence[Array], dims: Sequence[Any], *, call: _Call) -> Any:
-    if all(dim is None for dim in dims):
-        results = _step_p.bind(*operands, call=call)
-        return results, [None] * len(results)
-    results = jax.vmap(call.plain, in_axes=tuple(dims))(*operands)
-    return results, [0] * len(results)
+    is_batched = any(dim is not None for dim in dims)
+    if is_batched:
+        group = call.tree.unflatten(operands := batch_first(operands, dims))
+        tree = jax.tree.structure(dataclasses.replace(group, axes=group.axes + 1))
+        call = call._replace(tree=tree)
+    results = _step_p.bind(*operands, call=call)
+    return results, [0 if is_batched else None] * len(results)
+
+
+def _site(module: Any) -> Site:
+    # Only now is it known whether jit's in_shardings spread the work.
+    context = module.axis_context
+    devices, manual = getattr(context, "num_devices", 0), getattr(context, "manual_axes", None)
+    is_local = devices == 1 or (manual is not None and set(context.mesh.axis_names) <= manual)
+    stays = not module.lowering_parameters.for_export
+    stays &= devices == 1 or jax.process_count() == 1
+    return Site(tuple(module.platforms), stays, is_local, devices > 1, surroundings.is_outermost())
+
+
+def _bare(avals: Sequence[Any]) -> list[Any]:
+    return [jax.typeof(jax.ShapeDtypeStruct(x.shape, x.dtype)) for x in avals]
 
 
 def _lower(ctx: Any, *operands: Any, call: _Call) -> Any:
-    def site() -> Site:
-        # Only now is it known whether jit's in_shardings spread the work.
-        module = ctx.module_context
-        alone = getattr(module.axis_context, "num_devices", None) == 1
-        alone &= not module.lowering_parameters.for_export
-        return Site(tuple(module.platforms), alone, surroundings.is_outermost())
-
     def lower(run: Callable[[Group], list[Leaf]]) -> Any:
-        return lower_fun(functools.partial(call.flat, run), multiple_results=True)(ctx, *operands)
+        rule = lower_fun(functools.partial(call.flat, run), multiple_results=True)
+        # Each result is spread like the operand that it replaces, which XLA sees without types.
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            given, made = _bare(ctx.avals_in), _bare(ctx.avals_out)
+            return rule(dataclasses.replace(ctx, avals_in=given, avals_out=made), *operands)
 
+    site = functools.partial(_site, ctx.module_context)
     return call.choose(call.option, call.tree.unflatten(ctx.avals_in), site, lower)
 
 

@@ -5,12 +5,21 @@ from collections.abc import Callable
 
 import jax
 
+from adam_jax._backends import xla
 from adam_jax._leaf.records import Group, Leaf
 from adam_jax._numerics.arrays import reshard
 
 
 def meshes(group: Group) -> set[jax.sharding.AbstractMesh]:
     return {jax.typeof(x).sharding.mesh for x in jax.tree.leaves(group.leaves)}
+
+
+def keeps_types(group: Group) -> bool:
+    """Whether each result has its operand's type. In ``shard_map`` it may vary over more axes."""
+    if not any(mesh.manual_axes for mesh in meshes(group)):
+        return True
+    given = map(jax.typeof, jax.tree.leaves(list(map(group.program.written, group.leaves))))
+    return jax.make_jaxpr(xla.run)(group).out_avals == [x.update(weak_type=False) for x in given]
 
 
 def _at_home(leaf: Leaf) -> Leaf:

@@ -1,25 +1,83 @@
 """What the program lowered so far says about an operand. It decides speed, never results."""
 
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
+import jax
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
+from jax.extend.mlir.dialects import sdy
 
 _VIEWS = {"stablehlo.transpose", "stablehlo.reshape", "stablehlo.convert"}
 _PRODUCTS = {"stablehlo.dot_general", "stablehlo.convolution"}
+_DTYPES = {"bf16": "bfloat16", "f16": "float16", "f32": "float32", "f64": "float64"}
 
 
 def _is_main(op: Any) -> bool:
     return "sym_name" in op.attributes and op.attributes["sym_name"].value == "main"
 
 
+def typeof(product: Any) -> Any:
+    dtype = _DTYPES[str(product.type.element_type)]
+    return jax.typeof(jax.ShapeDtypeStruct(product.type.shape, dtype))
+
+
+def is_given(value: Any) -> bool:
+    """Whether this is an argument of the function or the loop around it."""
+    return isinstance(value, ir.BlockArgument)
+
+
 def is_kept_by_caller(value: Any) -> bool:
     """Whether this is an argument that was not donated. XLA would copy it to work in place."""
-    if not isinstance(value, ir.BlockArgument) or not _is_main(value.owner.owner):
+    if not is_given(value) or not _is_main(value.owner.owner):
         return False
-    attributes: Any = value.owner.owner.attributes
-    given = attributes["arg_attrs"][value.arg_number] if "arg_attrs" in attributes else ()
+    given = _attributes(value)
     return "tf.aliasing_output" not in given and "jax.buffer_donor" not in given
+
+
+class Spread(NamedTuple):
+    mesh: jax.sharding.AbstractMesh
+    spec: tuple[tuple[str, ...] | None, ...]  # the mesh's axes for each of the array's
+
+
+def _attributes(argument: Any) -> Any:
+    attributes = argument.owner.owner.attributes
+    return attributes["arg_attrs"][argument.arg_number] if "arg_attrs" in attributes else ()
+
+
+def _sharding(value: Any) -> Any:
+    if is_given(value):
+        return next((x.attr for x in _attributes(value) if x.name == "sdy.sharding"), None)
+    op = value.owner.operation
+    return op.attributes["sharding"] if op.name == "sdy.sharding_constraint" else None
+
+
+def spreads(module: Any, leaves: Iterable[Sequence[Any]]) -> list[Spread | None]:
+    """Returns how the first array of each leaf lies on its mesh for which the program tells.
+
+    Inside a loop or an inner ``jit``, it is taken to lie like the program's arguments of its type.
+    """
+    alike: dict[Any, set[Any]] = {}
+    for argument in next(filter(_is_main, module.body.operations)).arguments:
+        alike.setdefault(argument.type, set()).add(_sharding(argument))
+
+    def find(value: Any) -> Spread | None:
+        first, *others = {_sharding(value)} - {None} or alike.get(value.type, {None})
+        return None if first is None or others else _spread(first)
+
+    return [next(filter(None, map(find, arrays)), None) for arrays in leaves]
+
+
+def _spread(attribute: Any) -> Spread | None:
+    sharding = sdy.TensorShardingAttr(attribute)
+    mesh = sdy.MeshAttr(sharding.mesh_or_ref)
+    sizes = {x.name: x.size for x in map(sdy.MeshAxisAttr, mesh.axes)}
+    spec = tuple(
+        tuple(sdy.AxisRefAttr(x).name for x in sdy.DimensionShardingAttr(dimension).axes) or None
+        for dimension in sharding.dimension_shardings
+    )
+    kinds = (jax.sharding.AxisType.Auto,) * len(sizes)
+    named = jax.sharding.AbstractMesh(tuple(sizes.values()), tuple(sizes), kinds)
+    return Spread(named, spec) if sizes and not mesh.device_ids else None
 
 
 def is_outermost() -> bool:
@@ -28,12 +86,13 @@ def is_outermost() -> bool:
 
 
 def last_product(weight: Any) -> Any:
-    """Returns an element of the latest matrix product here that reads this weight, or None.
+    """Returns the latest matrix product here that reads this weight, or None.
 
     The backward pass reads a weight to get its layer's input gradient, and nothing orders that
     read before the weight's step. XLA then copies the weight, unless the step waits for the read.
     """
-    block, last, pending = ir.InsertionPoint.current.block, None, [weight]
+    block, last = ir.InsertionPoint.current.block, None
+    pending = [] if weight is None else [weight]
     while pending:
         for use in pending.pop().uses:
             op = use.owner.operation
@@ -41,8 +100,6 @@ def last_product(weight: Any) -> Any:
                 pending.append(op.result)
             elif op.name in _PRODUCTS and op.block == block:
                 last = op if last is None or last.is_before_in_block(op) else last
-    if last is None or 0 in (shape := last.result.type.shape):
+    if last is None or 0 in last.result.type.shape:
         return None
-    # Just one element: as an operand, the whole array would have its layout forced.
-    zeros, ones = (ir.DenseI64ArrayAttr.get([n] * len(shape)) for n in (0, 1))
-    return stablehlo.slice(last.result, zeros, ones, ones)
+    return last.result if str(last.result.type.element_type) in _DTYPES else None

@@ -1,6 +1,8 @@
 """The plain back end: `Step` as ordinary JAX, on any device."""
 
 import functools
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,8 @@ from adam_jax._leaf.records import Group, Leaf, Own, Program
 from adam_jax._leaf.step import Step
 from adam_jax._numerics.noise import element_index
 from adam_jax._storage.interface import Arrays
+
+_T = TypeVar("_T")
 
 
 def _step(program: Program, scalars: Array, own: Own | None, i: Array, leaf: Leaf) -> Step:
@@ -52,19 +56,28 @@ def finish(group: Group, stored: list[Arrays]) -> list[Leaf]:
     return [_finish(group.program, group.scalars, group.own, *x) for x in leaves]
 
 
-def run(group: Group) -> list[Leaf]:
+def fenced(always: Array, compute: Callable[[], _T], like: _T) -> _T:
+    """Returns ``compute()`` from a branch, into which XLA:CPU cannot look.
+
+    It would otherwise compute it again inside each loop that reads it. For new moments, it would
+    also copy the old ones to do so.
+    """
+    return lax.cond(always, compute, lambda: like)
+
+
+def _run(group: Group) -> list[Leaf]:
     shared = group.program, group.scalars, group.own
     leaves = list(zip(group.ids, group.leaves, strict=True))
     if not group.own or all(x.dtype.itemsize > 2 for x in group.leaves[0].stored):
         return [_whole(*shared, *x) for x in leaves]
-    always = jnp.min(group.own.seeds.stride) > 0
+    always, old = jnp.min(group.own.seeds.stride) > 0, [leaf.stored for leaf in group.leaves]
 
     def advance() -> list[Arrays]:
         return [_advance(*shared, *x) for x in leaves]
 
-    def fenced() -> list[Arrays]:
-        # XLA:CPU would encode the moments again inside the loop that moves the weights, and copy
-        # the old ones to do so. It cannot look into a branch.
-        return lax.cond(always, advance, lambda: [leaf.stored for leaf in group.leaves])
+    stored = lax.platform_dependent(cpu=lambda: fenced(always, advance, old), default=advance)
+    return finish(group, stored)
 
-    return finish(group, lax.platform_dependent(cpu=fenced, default=advance))
+
+def run(group: Group) -> list[Leaf]:
+    return group.each_instance(_run)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -24,6 +24,30 @@ def trace(program: Program, whole: bool, dtype: np.dtype, own: Own | None, leaf:
     scalars = [Type((), dtype)] * program.scalars.num_leaves
     own = jax.tree.map(lambda dtype: Type((), dtype), own)
     return jax.make_jaxpr(step)(scalars, own, Type(leaf.grad.shape, np.uint32), leaf)
+
+
+def dtypes(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.dtype, tree)
+
+
+class Signature(NamedTuple):
+    """What decides the code of a step on single numbers: a program and dtypes, but no shapes."""
+
+    program: Program
+    whole: bool  # False stops once the moments are stored
+    scalars: np.dtype
+    own: Own | None
+    leaf: Leaf
+
+    @classmethod
+    def of(cls, group: Group, whole: bool = True) -> "Signature":
+        return cls(group.program, whole, *dtypes((group.scalars, group.own, group.leaves[0])))
+
+    def results(self, leaf: Leaf) -> Any:
+        return self.program.written(leaf) if self.whole else leaf.stored
+
+    def trace(self) -> Any:
+        return trace(*self[:-1], self.leaf.each(lambda dtype: Type((), dtype)))
 
 
 def _mixes(eqn: Any, shape: tuple[int, ...]) -> bool:
@@ -70,6 +94,6 @@ def is_elementwise(group: Group) -> bool:
     program = dataclasses.replace(group.program, trust=False, cautious=False)
     if program.is_trusted:
         return True
-    own = jax.tree.map(lambda x: x.dtype, group.own)
+    own = dtypes(group.own)
     types = {leaf.each(lambda x: Type(x.shape, x.dtype)) for leaf in group.leaves}
     return all(_matches(program, group.scalars.dtype, own, leaf) for leaf in types)

@@ -1,6 +1,7 @@
 """What a step is given: a program, its numbers, and leaves."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -104,3 +105,10 @@ class Group:
     scalars: Array  # `Scalars`, as one vector
     own: Own | None  # None if nothing is rounded at random
     leaves: list[Leaf]
+    # Under vmap, every array has this many more axes in front, along which its instances lie.
+    axes: int = dataclasses.field(default=0, metadata={"static": True})
+
+    def each_instance(self, run: Callable[..., list[Leaf]], *more: Any) -> list[Leaf]:
+        """Calls ``run(instance, *more)`` under as many ``vmap`` as there are `axes`."""
+        mapped = functools.reduce(lambda fn, _: jax.vmap(fn), range(self.axes), run)
+        return mapped(dataclasses.replace(self, axes=0), *more)

@@ -81,6 +81,10 @@ class Seeds(NamedTuple):
     def at(self, leaf: int | Array) -> "Seeds":
         return Seeds(self.stride[leaf], self.offset[leaf])
 
+    def skipping(self, positions: Array) -> "Seeds":
+        """Returns the seeds for a part of each leaf that starts at this position."""
+        return Seeds(self.stride, self.offset + positions * self.stride)
+
     def noise(self, data: Array, position: Array | None = None) -> Noise:
         """Returns one leaf's noise. Without ``position``, ``data`` is the whole array."""
         position = element_index(data) if position is None else position

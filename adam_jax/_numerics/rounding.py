@@ -13,11 +13,19 @@ from adam_jax._numerics.elementwise import at_least, clamp, from_bits, to_bits
 from adam_jax._numerics.noise import Noise
 
 
-def spacing(x: Array, dtype: DTypeLike) -> Array:
-    """Returns the gap between neighbouring values of ``dtype`` at the float32 ``x``."""
+def spacing(x: Array, dtype: DTypeLike, parts: int = 1) -> Array:
+    """Returns the gap between neighbouring values of ``dtype`` at the float32 ``x``.
+
+    It is divided by ``parts``, a power of two up to 256.
+    """
     info = jnp.finfo(dtype)
     power = from_bits(jnp.maximum(to_bits(x) & 0x7F800000, max(info.minexp + 127, 20) << 23))
-    return power * 2.0**-info.nmant
+    return power * (2.0**-info.nmant / parts)
+
+
+def inverse(power: Array) -> Array:
+    """Returns one over a power of two. XLA:CPU may keep a quotient in memory."""
+    return from_bits(0x7F000000 - to_bits(power))
 
 
 def round_to_integer(x: Array, noise: Noise, stream: str) -> Array:
@@ -53,34 +61,35 @@ def _cast_tangent(
     return exact_cast(primals[0], dtype), tangents[0].astype(dtype)
 
 
-def _round(x: Array, dtype: DTypeLike, carry: Array, to_integer: Callable[[Array], Array]) -> Array:
-    """Rounds without overflow, and with a derivative of 1.
-
-    bfloat16 is a float32's top half, once ``carry`` is added to the bottom one.
-    """
-    largest = float(jnp.finfo(dtype).max)
-    if dtype == jnp.bfloat16:
-        rounded = from_bits(to_bits(x) + jnp.where(jnp.abs(x) < largest, carry, 0) & -0x10000)
-    else:
-        inside = clamp(x, largest)
-        gap = spacing(inside, dtype)
-        # 1 / gap from its bits, as XLA:CPU may keep a quotient in memory.
-        rounded = to_integer(inside * from_bits(0x7F000000 - to_bits(gap))) * gap
-        rounded = jnp.where(jnp.abs(x) < jnp.inf, rounded, x)
-    return _with_derivative_of(x, rounded)
+def _to_float16(x: Array, dtype: DTypeLike, to_integer: Callable[[Array], Array]) -> Array:
+    """Rounds without overflow."""
+    inside = clamp(x, float(jnp.finfo(dtype).max))
+    gap = spacing(inside, dtype)
+    return jnp.where(jnp.abs(x) < jnp.inf, to_integer(inside * inverse(gap)) * gap, x)
 
 
 def round_stochastically(x: Array, dtype: DTypeLike, noise: Noise, stream: str) -> Array:
     """Rounds a float32 to one of its two neighbours in ``dtype``, and is right on average.
 
-    The result is still a float32.
+    The result is still a float32. It does not overflow, and its derivative is 1.
     """
-    return _round(x, dtype, noise.bits(stream, 16), lambda y: round_to_integer(y, noise, stream))
+    if dtype != jnp.bfloat16:
+        value = _to_float16(x, dtype, lambda y: round_to_integer(y, noise, stream))
+        return _with_derivative_of(x, value)
+    # bfloat16 is a float32's top half, once a carry is added to the bottom one.
+    carry = jnp.where(jnp.abs(x) < float(jnp.finfo(dtype).max), noise.bits(stream, 16), 0)
+    return _with_derivative_of(x, from_bits(to_bits(x) + carry & -0x10000))
 
 
 def round_to_nearest(x: Array, dtype: DTypeLike) -> Array:
-    """As `round_stochastically`, to nearest. XLA may drop a pair of casts, but not this."""
-    return _round(x, dtype, 0x7FFF + (to_bits(x) >> 16 & 1), jnp.round) if is_narrow(dtype) else x
+    """Returns the nearest value of ``dtype``, as a float32.
+
+    XLA may drop a pair of casts, but not this.
+    """
+    if dtype != jnp.bfloat16:
+        return _with_derivative_of(x, _to_float16(x, dtype, jnp.round)) if is_narrow(dtype) else x
+    high = lax.bitcast_convert_type(x.astype(dtype), jnp.uint16)
+    return _with_derivative_of(x, from_bits(high.astype(jnp.uint32) << 16))
 
 
 def rounded(x: Array, dtype: DTypeLike, noise: Noise, stream: str) -> Array:

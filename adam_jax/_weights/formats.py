@@ -9,12 +9,12 @@ from jax.typing import DTypeLike
 
 from adam_jax._base.numbers import Value
 from adam_jax._numerics.arrays import is_narrow
-from adam_jax._numerics.elementwise import clamp, finite_part
+from adam_jax._numerics.elementwise import at_least, finite_part, to_bits
 from adam_jax._numerics.noise import Noise
 from adam_jax._numerics.rounding import (
     exact_cast,
+    inverse,
     round_stochastically,
-    round_to_integer,
     round_to_nearest,
     rounded,
     spacing,
@@ -87,17 +87,24 @@ class Compensated(WeightFormat):
 
     def move(self, weight: Array, u: Array, residual: Any, noise: Noise, dtype: DTypeLike) -> Moved:
         start, narrow = weight.astype(jnp.float32), weight.dtype
-        noise, finite = noise.mixed(start), finite_part(start)
+        finite = finite_part(start)
         # The residual counts 256ths of the weight's spacing.
-        unit = spacing(finite, narrow) / 256
+        unit = spacing(finite, narrow, 256)
         u = u.astype(jnp.float32) + residual.astype(jnp.float32) * unit
-        # With the bits that will round the residual, the weight moves exactly when that would
+        # Between 0 and 1, in few enough bits that its sum with a residual is exact.
+        chance = (noise.mixed(start).bits("weight", 16).astype(jnp.float32) + 0.5) * 2.0**-16
+        # With the chance that will round the residual, the weight moves exactly when that would
         # leave int8's range. Otherwise an update below one unit would stall at the range's end.
-        nudge = 1 - noise.bits("weight", 24).astype(jnp.float32) * 2.0**-24
-        aim = round_to_nearest(finite + (u + jnp.where(u == 0, 0, nudge * unit)), narrow)
+        aim = round_to_nearest(finite + jnp.where(u == 0, 0, u + chance * unit), narrow)
         update = round_to_nearest(aim - finite, dtype)
         target = round_to_nearest(start + update, narrow)
-        missed = (u - (target - finite)) / (spacing(target, narrow) / 256)
-        missed = clamp(round_to_integer(missed, noise, "weight") + 0.5, 127.5) - 0.5
-        residual = jnp.where(missed == missed, missed, 0).astype(jnp.int8)
-        return Moved(exact_cast(target, narrow), exact_cast(update, dtype), residual)
+        missed = (u - (target - finite)) * inverse(spacing(target, narrow, 256))
+        return Moved(exact_cast(target, narrow), exact_cast(update, dtype), _byte(missed + chance))
+
+
+def _byte(x: Array) -> Array:
+    """Rounds down into int8's range. What is not finite gives 0."""
+    inside = at_least(jnp.where(x > 127, 127, x), -128)
+    # This sum has the integer in its lowest bits.
+    whole = to_bits(jnp.floor(inside) + 1.5 * 2**23)
+    return jnp.where(jnp.abs(x) < jnp.inf, whole, 0).astype(jnp.int8)

@@ -1,6 +1,7 @@
 """Turns the jaxpr of a function of scalars into LLVM instructions on vectors."""
 
 import itertools
+import platform
 import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,8 +11,10 @@ from jax.extend.core import Literal
 
 from adam_jax._backends.interface import UnsupportedError
 
+IS_ARM = platform.machine() in ("aarch64", "arm64")
 # Several registers wide: one step is a long chain, and independent copies of it hide the latency.
-LANES = 64
+# With NEON's narrow registers, more than 16 lanes would spill.
+LANES = 16 if IS_ARM else 64
 
 # LLVM would call a library for bfloat16, so it travels as its bits.
 _TYPES = {
@@ -87,9 +90,8 @@ def constant(value: Any, dtype: Any) -> Value:
 class Emitter:
     """Collects instructions. Each primitive outside `_OPERATIONS` is a method ``_<name>``."""
 
-    def __init__(self, regroup: bool, guarded: bool) -> None:
+    def __init__(self, guarded: bool) -> None:
         self._guarded = guarded  # Out of range, XLA saturates where LLVM's result is undefined.
-        self._regroup = regroup  # lets LLVM multiply constant factors together before the loop
         self.lines: list[str] = []
         self.declarations: set[str] = set()
         self._names = itertools.count()
@@ -137,8 +139,6 @@ class Emitter:
             start, lanes = self._ramps[x.text]
             lanes = self.op(name, lanes, *others) if name == "mul" else lanes
             return self.ramp(self.op(name, start, *others), lanes)
-        if self._regroup and code.startswith("fmul"):
-            code += " reassoc nsz"
         if code[0] == "@":
             function = f"{vector(x.dtype)} @llvm.{code[1:]}.{suffix(x.dtype)}"
             types = ", ".join([vector(x.dtype)] * (1 + len(others)))

@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 
+from adam_jax._backends.cpu.codegen import IS_ARM
 from adam_jax._backends.cpu.tasks import HANDLER
 from adam_jax._backends.interface import describe
 
@@ -21,7 +22,7 @@ from adam_jax._backends.interface import describe
 # register a handler whose version it no longer serves.
 _FFI = (0, 3)
 _OLDEST_LLVMLITE = (0, 45)  # the first whose LLVM reads the generated code
-_NEEDED_FEATURES = ("avx2", "fma", "f16c")
+_NEEDED_FEATURES = {"+avx2", "+fma", "+f16c"}
 
 
 def ffi_version() -> tuple[int, ...]:
@@ -30,10 +31,14 @@ def ffi_version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", text)))
 
 
-def processor() -> tuple[str, Any]:
+def processor() -> tuple[str, str]:
+    """Returns LLVM's name for this processor, and its features."""
     from llvmlite import binding
 
-    return binding.get_host_cpu_name(), binding.get_host_cpu_features()
+    # Every aarch64 has all that the kernel uses, and LLVM cannot list the features of each.
+    if IS_ARM:
+        return "generic", "+neon"
+    return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
 
 
 def _find_obstacle() -> str | None:
@@ -45,9 +50,9 @@ def _find_obstacle() -> str | None:
         return f"llvmlite {llvmlite.__version__} is too old; the extra adam-jax[cpu] upgrades it"
     if not _FFI <= ffi_version() < (_FFI[0] + 1,):
         return f"this jaxlib's FFI version, {ffi_version()}, is not one that it knows"
-    known = platform.machine() == "x86_64" and sys.platform != "win32"
-    if not known or not all(processor()[1].get(name) for name in _NEEDED_FEATURES):
-        return f"it needs Linux or macOS on an x86-64 processor with {_NEEDED_FEATURES}"
+    is_x86 = platform.machine() == "x86_64" and set(processor()[1].split(",")) >= _NEEDED_FEATURES
+    if sys.platform == "win32" or not (IS_ARM or is_x86):
+        return "it needs Linux or macOS, on an aarch64 processor or an x86-64 with AVX2 and FMA"
     from llvmlite import binding
 
     binding.check_jit_execution()  # It raises where the system forbids executable memory.
@@ -67,14 +72,14 @@ _lock = threading.Lock()
 _engines: dict[str, Any] = {}  # They own the machine code, which XLA may call at any later time.
 
 
-def _compile(text: str, cpu: str, features: Any, keep: Callable[[Any], Any]) -> Any:
+def _compile(text: str, cpu: str, features: str, keep: Callable[[Any], Any]) -> Any:
     """Returns an engine with the machine code. Each object of LLVM's goes through ``keep``."""
     from llvmlite import binding
 
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
     target = binding.Target.from_default_triple()
-    machine = keep(target.create_target_machine(cpu, features.flatten(), opt=2, jit=True))
+    machine = keep(target.create_target_machine(cpu, features, opt=2, jit=True))
     module = keep(binding.parse_assembly(text, keep(binding.create_context())))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()

@@ -2,40 +2,41 @@
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax import Array
 from jax.extend.core import Primitive
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
-from jax.interpreters.mlir import register_lowering
+from jax.interpreters.mlir import lower_fun, register_lowering
 
 from adam_jax._backends import late, surroundings, xla
-from adam_jax._backends.cpu import handler, loop, tasks
-from adam_jax._backends.cpu.loop import Signature
+from adam_jax._backends.cpu import calls, handler, loop, shards, trial
+from adam_jax._backends.cpu.calls import LEAVES_PER_CALL, WEIGHTS_PER_CALL, Hint
+from adam_jax._backends.cpu.codegen import IS_ARM
 from adam_jax._backends.interface import Site
-from adam_jax._leaf.probe import is_elementwise
+from adam_jax._leaf.probe import Signature, is_elementwise
 from adam_jax._leaf.records import Group, Leaf
+from adam_jax._weights.formats import Stochastic
 
 # Below this many weights XLA's own loops win: it can then compile a whole scan as one function.
 _SMALLEST = 512
-# XLA's compile time grows with the square of the number of aliased operands in one call.
-_LEAVES_PER_CALL = 24
-# A call needs all of its gradients at once. Kept small, XLA can free each as soon as it is made.
-_WEIGHTS_PER_CALL = 1 << 18
+# Under vmap, the loop starts anew for each instance of a leaf. This is the least mean size.
+_SHORTEST = 128
 
 
 def _only_advances(group: Group) -> bool:
     """Whether the kernel is to advance the moments, and XLA to compute the update.
 
     XLA does that in the caller's loop that applies it, so the update is never in memory. With a
-    residual or a trace to write as well, it would keep more than the update there.
+    residual or a trace to write as well, it would keep more than the update there. And to round a
+    16-bit weight, its loop takes twice as long as the kernel's whole step.
     """
     program, leaf = group.program, group.leaves[0]
     only_update = leaf.trace is None and leaf.residual is None
-    return program.reduces or (only_update and not (program.applies or program.eager))
+    rounds = isinstance(program.weights, Stochastic) and bool(leaf.stored)
+    return program.reduces or (only_update and not (program.applies or program.eager or rounds))
 
 
 def _with_share(group: Group, i: int) -> Group:
@@ -54,96 +55,94 @@ def _with_share(group: Group, i: int) -> Group:
     return Group(program, group.ids[i : i + 1], vector, group.own, [leaf])
 
 
+def absence() -> str | None:
+    """Returns why no kernel can run in this process, or None."""
+    return handler.obstacle()
+
+
 class Kernel:
     name = "kernel"
 
-    def absence(self) -> str | None:
-        return handler.obstacle()
-
     def obstacle(self, group: Group, site: Site | None) -> str | None:
-        if site and not (site.is_alone and "cpu" in site.platforms):
-            return "it runs on one CPU, and would gather what is spread over several devices"
+        if site and ("cpu" not in site.platforms or not site.stays_here):
+            return "it runs on this process's CPU"
+        if site and not (site.is_local or site.is_partitioned):
+            return "some of the mesh's axes are manual, and others are not"
         # This is asked again at lowering, because a jaxpr can be replayed on other types.
         if not loop.fits(group if site else jax.tree.map(jax.typeof, group)):
             return "its code does not fit the operands"
         if _only_advances(group) and not group.leaves[0].stored:
             return "there are no moments to advance"
         if site:
-            return self.absence()
+            is_cautious = group.program.reduces and not group.program.trust
+            is_simple = site.is_local and not group.axes
+            return "it cannot count shares here" if is_cautious and not is_simple else absence()
         return None if is_elementwise(group) else "the step needs more than one element at a time"
 
     def pays(self, group: Group, site: Site | None) -> bool:
         sizes = [leaf.grad.size for leaf in group.leaves]
         if not isinstance(sum(sizes), int) or sum(sizes) < _SMALLEST:
             return False
+        instances = math.prod(group.scalars.shape[: group.axes])
+        if group.axes and sum(sizes) < _SHORTEST * instances * len(sizes):
+            return False
         # In a loop, a few float32 leaves stay in the cache, where two passes gain nothing.
-        small = len(sizes) <= _LEAVES_PER_CALL and max(sizes) < _WEIGHTS_PER_CALL and not group.own
+        small = len(sizes) <= LEAVES_PER_CALL and max(sizes) < WEIGHTS_PER_CALL and not group.own
         return not (site and small and not site.is_outermost and _only_advances(group))
 
-    def run(self, group: Group) -> list[Leaf]:
+    def run(self, group: Group, site: Site) -> list[Leaf]:
         if group.program.reduces and not group.program.trust:
-            return [self.run(_with_share(group, i))[0] for i in range(len(group.ids))]
+            return [self.run(_with_share(group, i), site)[0] for i in range(len(group.ids))]
         signature = Signature.of(group, whole=not _only_advances(group))
         operands, tree = jax.tree.flatten(group)
-        results = _kernel_p.bind(*operands, tree=tree, signature=signature)
+        results = _kernel_p.bind(*operands, tree=tree, signature=signature, site=site)
         shaped = jax.tree.structure(list(map(signature.results, group.leaves)))
         new = jax.tree.unflatten(shaped, results)
-        return new if signature.whole else xla.finish(group, new)
+        return new if signature.whole else group.each_instance(xla.finish, new)
 
 
 @functools.cache
 def _target(signature: Signature) -> str:
-    return handler.register(loop.source(signature))
+    target = handler.register(loop.source(signature))
+    if IS_ARM and not trial.passes(target, signature):
+        raise RuntimeError("on this processor, its results differ from those of plain XLA")
+    return target
 
 
-def _batches(sizes: list[int]) -> list[list[int]]:
-    """Gives each large leaf a call of its own, and lets small ones share."""
-    batches: list[list[int]] = [[]]
-    total = 0
-    for leaf in sorted(range(len(sizes)), key=lambda leaf: sizes[leaf] >= _WEIGHTS_PER_CALL):
-        total += sizes[leaf]
-        if batches[-1] and (total > _WEIGHTS_PER_CALL or len(batches[-1]) == _LEAVES_PER_CALL):
-            batches.append([])
-            total = sizes[leaf]
-        batches[-1].append(leaf)
-    return batches
+def _hint(group: Group, values: Leaf, types: Leaf) -> Hint:
+    is_given = surroundings.is_given(values.grad)
+    # An update takes the place of a gradient that was made for this step.
+    in_place = values.each(lambda x: not surroundings.is_kept_by_caller(x))
+    # Without random bits, an element's position does not matter.
+    shape = types.grad.shape[group.axes :] if group.own else None
+    return Hint(in_place._replace(grad=not is_given), is_given, shape)
 
 
-def _lower(ctx: Any, *operands: Any, tree: Any, signature: Signature) -> list[Any]:
-    target, numbered = _target(signature), tree.unflatten(range(len(operands)))
-    shared, avals = jax.tree.leaves((numbered.scalars, numbered.own)), ctx.avals_in
-    results: dict[int, Any] = {}  # by the operand that each replaces
-    for batch in _batches([avals[leaf.grad].size for leaf in numbered.leaves]):
-        leaves = [numbered.leaves[i] for i in batch]
-        given = [*shared, *jax.tree.leaves(leaves)]
-        sources = jax.tree.leaves(list(map(signature.results, leaves)))
-        grads = [leaf.grad for leaf in leaves]
-        aliases, fresh = {}, {}
-        for result, source in enumerate(sources):
-            if source in grads or surroundings.is_kept_by_caller(operands[source]):
-                fresh[result] = avals[source].size * avals[source].dtype.itemsize
-            else:
-                aliases[1 + given.index(source)] = result
-        ids = [numbered.ids[i] for i in batch]
-        # As uint32 pairs, because JAX would narrow an int64 constant.
-        table = tasks.task_table([avals[i].size for i in grads], ids, fresh).view(np.uint32)
-        weights = [operands[leaf.weight] for leaf in leaves if leaf.weight is not None]
-        # The kernel ignores these last operands: they only make it wait.
-        after = [x for x in map(surroundings.last_product, weights) if x is not None]
-        after_avals = [jax.typeof(np.empty(x.type.shape, np.uint32)) for x in after]
-        context = dataclasses.replace(
-            ctx,
-            avals_in=[jax.typeof(table), *(avals[i] for i in given), *after_avals],
-            avals_out=[avals[source] for source in sources],
-        )
-        lower = jax.ffi.ffi_lowering(target, operand_output_aliases=aliases)
-        constant = stablehlo.constant(ir.DenseElementsAttr.get(table.data, signless=False))
-        made = lower(context, constant, *(operands[i] for i in given), *after)
-        results |= zip(sources, made, strict=True)
-    return [results[source] for source in sorted(results)]
+def _lower(ctx: Any, *operands: Any, tree: Any, signature: Signature, site: Site) -> Any:
+    values, types = tree.unflatten(operands), tree.unflatten(ctx.avals_in)
+    hints = [_hint(types, *x) for x in zip(values.leaves, types.leaves, strict=True)]
+    local = functools.partial(calls.run, _target(signature), signature, hints)
+    # On several devices, to read one element of a product would take a collective.
+    weights = (leaf.weight if site.is_local else None for leaf in values.leaves)
+    products, structure = jax.tree.flatten(list(map(surroundings.last_product, weights)))
+
+    def step(*arrays: Array) -> list[Array]:
+        group = tree.unflatten(arrays[: len(operands)])
+        run = functools.partial(local, jax.tree.unflatten(structure, arrays[len(operands) :]))
+        if site.is_local:
+            return jax.tree.leaves(run(group))
+        # The work is done where the moments are.
+        sought = (jax.tree.leaves((x.stored, x.weight, x.grad)) for x in values.leaves)
+        spreads = surroundings.spreads(ctx.module_context.module, sought)
+        return jax.tree.leaves(shards.run(run, signature, spreads, group))
+
+    context = dataclasses.replace(
+        ctx, avals_in=[*ctx.avals_in, *map(surroundings.typeof, products)]
+    )
+    return lower_fun(step, multiple_results=True)(context, *operands, *products)
 
 
-def _abstract(*avals: Any, tree: Any, signature: Signature) -> list[Any]:
+def _abstract(*avals: Any, tree: Any, signature: Signature, site: Site) -> list[Any]:
     return late.strong(jax.tree.leaves(list(map(signature.results, tree.unflatten(avals).leaves))))
 
 

@@ -1,6 +1,6 @@
 """The loop over a stretch of one leaf, made from the same `Step` that the plain path runs."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,9 @@ import numpy as np
 from adam_jax._backends.cpu.codegen import LANES, Emitter, Value, element, suffix, vector
 from adam_jax._backends.interface import UnsupportedError
 from adam_jax._leaf import probe
-from adam_jax._leaf.records import Group, Leaf, Own, Program
+from adam_jax._leaf.formula import Formula
+from adam_jax._leaf.probe import Signature
+from adam_jax._leaf.records import Group
 
 _CACHE_LINE, _AHEAD = 64, 3072  # bytes
 
@@ -18,36 +20,16 @@ _FLOATS = frozenset(map(np.dtype, (jnp.bfloat16, np.float16, np.float32, np.floa
 _NUMBERS = _FLOATS | {np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4)}
 
 
-def _dtypes(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x.dtype, tree)
-
-
-class Signature(NamedTuple):
-    """What decides a kernel's code: a program and dtypes, but no shapes."""
-
-    program: Program
-    whole: bool  # False stops once the moments are stored
-    scalars: np.dtype
-    own: Own | None
-    leaf: Leaf
-
-    @classmethod
-    def of(cls, group: Group, whole: bool) -> "Signature":
-        return cls(group.program, whole, *_dtypes((group.scalars, group.own, group.leaves[0])))
-
-    def results(self, leaf: Leaf) -> Any:
-        return self.program.written(leaf) if self.whole else leaf.stored
-
-
 def fits(group: Group) -> bool:
     """Whether operands of these types hold just what the code reads and writes.
 
     The code itself checks nothing.
     """
-    program, ids, first = group.program, group.ids, _dtypes(group.leaves[0])
+    program, ids, first = group.program, group.ids, probe.dtypes(group.leaves[0])
     storage, own = program.storage, jax.tree.leaves(group.own)
     structure: Any
     (arrays, structure), dtypes = jax.tree.flatten(group.leaves), jax.tree.leaves(first)
+    batch = group.scalars.shape[: group.axes]
     floats = jax.tree.leaves((group.scalars.dtype, first.grad, first.weight, first.trace))
     return (
         set(floats) <= _FLOATS
@@ -55,8 +37,10 @@ def fits(group: Group) -> bool:
         and len(first.stored) == len(storage.arrays)
         and all(map(storage.accepts, storage.arrays, first.stored))
         and first.residual is program.weights.residual_dtype
-        and group.scalars.shape == (program.scalars.num_leaves,)
-        and all(x.ndim == 1 and 0 <= min(ids) <= max(ids) < x.size for x in own)
+        and group.scalars.shape == (*batch, program.scalars.num_leaves)
+        and all(x.shape[:-1] == batch and x.shape == own[0].shape != batch for x in own)
+        and all(0 <= min(ids) <= max(ids) < x.shape[-1] for x in own[:1])
+        and all(x.shape[: group.axes] == batch for x in arrays)
         and structure == jax.tree.structure([first] * len(ids))
         and [x.dtype for x in arrays] == dtypes * len(ids)
         and [x.shape for x in arrays] == [x.grad.shape for x in group.leaves for _ in dtypes]
@@ -69,14 +53,13 @@ def source(signature: Signature) -> str:
     """Returns LLVM IR for ``@stretch``, which steps elements ``start`` to ``stop`` of one leaf.
 
     The call's operands are a task table, the scalars, the per-leaf numbers, and each leaf's arrays.
-    ``place`` counts leaves within the call, and ``leaf`` within the whole state.
+    ``place`` counts leaves within the call. ``instance`` picks the scalars, and ``entry`` the
+    per-leaf numbers. Element ``i`` has the position ``i + shift``.
     """
     program, whole, scalars, own, leaf = signature
-    jaxpr = probe.trace(program, whole, scalars, own, leaf.each(lambda x: probe.Type((), x)))
-    # Only where the moments are coarse may the kernel's last bits differ this much.
-    out = Emitter(
-        regroup=program.is_trusted and not program.storage.is_plain, guarded=not program.is_trusted
-    )
+    jaxpr, out = signature.trace(), Emitter(guarded=not program.is_trusted)
+    if program.is_trusted:
+        jaxpr = jax.make_jaxpr(Formula(signature))(*(np.zeros((), x.dtype) for x in jaxpr.in_avals))
     tables, arrays, written = map(jax.tree.leaves, (own, leaf, signature.results(leaf)))
     u32, mask_type = np.dtype(np.uint32), vector(np.dtype(bool))
 
@@ -92,9 +75,10 @@ def source(signature: Signature) -> str:
             out.line(f"load {element(dtype)}, ptr {address(base, dtype, index)}"), dtype
         )
 
-    vector_of_scalars = data("%args", 1)
-    numbers = [number(vector_of_scalars, scalars, i) for i in range(program.scalars.num_leaves)]
-    numbers += [number(data("%args", 2 + i), dtype, "%leaf") for i, dtype in enumerate(tables)]
+    count = program.scalars.num_leaves
+    vector_of_scalars = address(data("%args", 1), scalars, out.line(f"mul i64 %instance, {count}"))
+    numbers = [number(vector_of_scalars, scalars, i) for i in range(count)]
+    numbers += [number(data("%args", 2 + i), dtype, "%entry.at") for i, dtype in enumerate(tables)]
     inputs = [(data("%args", 2 + len(tables) + i, len(arrays)), x) for i, x in enumerate(arrays)]
     outputs = [data("%rets", i, len(written)) for i in range(len(written))]
     lanes = Value("<" + ", ".join(f"i32 {i}" for i in range(LANES)) + ">", u32)
@@ -111,7 +95,8 @@ def source(signature: Signature) -> str:
             out.declarations.add(f"declare {load}(ptr, i32, {mask_type}, {vector(dtype)})")
             rest = f"i32 1, {mask}, {vector(dtype)} zeroinitializer"
             loaded.append(out.emit(f"call {load}(ptr {address(base, dtype, '%i')}, {rest})", dtype))
-        results = out.run(jaxpr, [*numbers, out.ramp(spread("%i"), lanes), *reversed(loaded)])
+        position = out.ramp(spread(out.line("add i64 %i, %shift")), lanes)
+        results = out.run(jaxpr, [*numbers, position, *reversed(loaded)])
         for base, dtype, x in zip(outputs, written, results, strict=True):
             if x.dtype != dtype:
                 raise UnsupportedError(f"a result of {x.dtype} for a buffer of {dtype}")
@@ -149,8 +134,8 @@ partial:""")
     return "\n".join(
         [
             *sorted(out.declarations),
-            "define internal void @stretch(ptr %args, ptr %rets, i64 %place, i64 %leaf, "
-            "i64 %start, i64 %stop) noinline {\nentry:",
+            "define internal void @stretch(ptr %args, ptr %rets, i64 %place, i64 %instance, "
+            "i64 %entry.at, i64 %start, i64 %stop, i64 %shift) noinline {\nentry:",
             *out.lines,
             "br label %done\ndone:\nret void\n}",
         ]

@@ -3,8 +3,11 @@
 The structures follow version 0.3 of ``xla/ffi/api/c_api.h``, under ``jax.ffi.include_dir()``.
 """
 
+import itertools
+import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +23,7 @@ HANDLER = """
 %Metadata = type {i64, %Version, i32}
 %Api = type {i64, ptr, %Version, ptr, [13 x ptr]}
 %Job = type {i64, i64, i64, i64, ptr, ptr}               ; claimed, done, users, tasks, args, rets
+%Row = type [9 x i64]                                    ; of `task_table`
 
 declare ptr @malloc(i64)
 declare void @free(ptr)
@@ -72,13 +76,35 @@ claim:
   br i1 %held, label %run, label %out
 run:
   %table = call ptr @data(ptr %args, i64 0)
-  %at = getelementptr [4 x i64], ptr %table, i64 %task, i64 4
-  %row = load [4 x i64], ptr %at
-  %place = extractvalue [4 x i64] %row, 0
-  %leaf = extractvalue [4 x i64] %row, 1
-  %start = extractvalue [4 x i64] %row, 2
-  %stop = extractvalue [4 x i64] %row, 3
-  call void @stretch(ptr %args, ptr %rets, i64 %place, i64 %leaf, i64 %start, i64 %stop)
+  %head = load %Row, ptr %table
+  %leaves = extractvalue %Row %head, 3
+  %at = getelementptr %Row, ptr %table, i64 %task, i64 9
+  %row = load %Row, ptr %at
+  %place = extractvalue %Row %row, 0
+  %leaf = extractvalue %Row %row, 1
+  %start.first = extractvalue %Row %row, 2
+  %stop.last = extractvalue %Row %row, 3
+  %length = extractvalue %Row %row, 4
+  %instance.first = extractvalue %Row %row, 5
+  %instance.step = extractvalue %Row %row, 6
+  %position.first = extractvalue %Row %row, 7
+  %position.step = extractvalue %Row %row, 8
+  br label %stretch
+stretch:
+  %start = phi i64 [%start.first, %run], [%stop, %stretch]
+  %instance = phi i64 [%instance.first, %run], [%instance.next, %stretch]
+  %position = phi i64 [%position.first, %run], [%position.next, %stretch]
+  %stop = add i64 %start, %length
+  %before = mul i64 %instance, %leaves
+  %own = add i64 %before, %leaf
+  %shift = sub i64 %position, %start
+  call void @stretch(ptr %args, ptr %rets, i64 %place, i64 %instance, i64 %own,
+                     i64 %start, i64 %stop, i64 %shift)
+  %instance.next = add i64 %instance, %instance.step
+  %position.next = add i64 %position, %position.step
+  %more = icmp slt i64 %stop, %stop.last
+  br i1 %more, label %stretch, label %finished
+finished:
   atomicrmw add ptr %done, i64 1 release
   br label %claim
 out:
@@ -113,7 +139,7 @@ test:
   %more = icmp slt i64 %i, %count
   br i1 %more, label %advise, label %out
 advise:
-  %at = getelementptr [4 x i64], ptr %rows, i64 %i
+  %at = getelementptr %Row, ptr %rows, i64 %i
   %row = load [2 x i64], ptr %at
   %result = extractvalue [2 x i64] %row, 0
   %bytes = extractvalue [2 x i64] %row, 1
@@ -159,7 +185,7 @@ execute:
   %tasks = extractvalue [3 x i64] %head, 0
   %useful = extractvalue [3 x i64] %head, 1
   %fresh = extractvalue [3 x i64] %head, 2
-  %fresh.rows = getelementptr [4 x i64], ptr %table, i64 %tasks, i64 4
+  %fresh.rows = getelementptr %Row, ptr %table, i64 %tasks, i64 9
   call void @ask_for_huge_pages(ptr %rets, ptr %fresh.rows, i64 %fresh)
   %heap = call ptr @malloc(i64 48)
   %shared = icmp ne ptr %heap, null                      ; else no helpers, and nothing to free
@@ -212,18 +238,59 @@ out:
 """
 
 
-def task_table(sizes: Sequence[int], ids: Sequence[int], fresh: dict[int, int]) -> np.ndarray:
+class Part(NamedTuple):
+    """What a device has of one leaf."""
+
+    leaf: int  # its place in the state
+    shape: tuple[int, ...]
+    whole: tuple[int, ...] | None  # one instance's shape on all devices, if positions matter
+    axes: int  # how many of `shape` are those of vmap
+
+    def levels(self) -> list[tuple[int, int, int]]:
+        """Returns axes as (length, step of the instance, step of the position), innermost first.
+
+        The first is a stretch of neighbouring positions. Axes that can be walked as one are merged.
+        """
+        batch, own = self.shape[: self.axes], self.shape[self.axes :]
+        steps = [(0, math.prod((self.whole or own)[i + 1 :])) for i in range(len(own))]
+        steps = [(math.prod(batch[i + 1 :]), 0) for i in range(self.axes)] + steps
+        levels = [(1, 0, 1)]
+        for length, step in zip(reversed(self.shape), reversed(steps), strict=True):
+            inner, instance, position = levels[-1]
+            if length == 1 or step == (inner * instance, inner * position):
+                levels[-1] = inner * length, instance, position
+            else:
+                levels.append((length, *step))
+        return levels
+
+
+def _tasks(part: Part, most: int) -> Iterator[tuple[int, ...]]:
+    """Yields rows of at most ``most`` elements: a piece of a long stretch, or some short ones."""
+    (length, _, _), (rows, *steps), *outer = [*part.levels(), (1, 0, 0)]
+    together, start = max(most // max(length, 1), 1), 0
+    for index in itertools.product(*(range(level[0]) for level in reversed(outer))):
+        instance, position = (
+            sum(i * level[k] for i, level in zip(index, reversed(outer), strict=True))
+            for k in (1, 2)
+        )
+        for row, column in itertools.product(range(0, rows, together), range(0, length, most)):
+            piece = min(most, length - column)
+            stop = start + piece * min(together, rows - row)
+            first = instance + row * steps[0], position + row * steps[1] + column
+            yield part.leaf, start, stop, piece, first[0], steps[0], first[1], steps[1]
+            start = stop
+
+
+def task_table(parts: Sequence[Part], leaves: int, fresh: dict[int, int]) -> np.ndarray:
     """Returns the int64 rows that tell the handler what to do.
 
-    The first is ``(tasks, useful threads, advised results)``. Each task is ``(place, leaf, start,
-    stop)``. Last come ``(result, bytes)`` for the large ones of ``fresh``, the newly allocated.
+    The first is ``(tasks, useful threads, advised results, the state's leaves)``. Each task is
+    ``(place, leaf, start, stop, length of a stretch, instance, its step, position, its step)``.
+    Last come ``(result, bytes)`` for the large ones of ``fresh``, the newly allocated.
     """
-    length = _TASK * max(1, min(16, sum(sizes) // (64 * _TASK)))
-    rows = [
-        (place, leaf, start, min(start + length, size))
-        for place, (leaf, size) in enumerate(zip(ids, sizes, strict=True))
-        for start in range(0, size, length)
-    ]
-    advised = [(i, n, 0, 0) for i, n in fresh.items() if n >= 1 << 20 and sys.platform == "linux"]
-    head = len(rows), sum(sizes) // (4 * _TASK), len(advised), 0
-    return np.array([head, *rows, *advised], np.int64)
+    size = sum(math.prod(part.shape) for part in parts)
+    most = _TASK * max(1, min(16, size // (64 * _TASK)))
+    rows = [(place, *task) for place, part in enumerate(parts) for task in _tasks(part, most)]
+    advised = [(i, n) for i, n in fresh.items() if n >= 1 << 20 and sys.platform == "linux"]
+    head = len(rows), size // (4 * _TASK), len(advised), leaves
+    return np.array([row + (0,) * (9 - len(row)) for row in (head, *rows, *advised)], np.int64)

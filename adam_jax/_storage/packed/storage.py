@@ -17,7 +17,7 @@ from adam_jax._numerics.noise import Noise
 from adam_jax._numerics.rates import Rate
 from adam_jax._storage.interface import Arrays, Dtypes, OpenRows, Prepared, Side, Storage
 from adam_jax._storage.packed import rows
-from adam_jax._storage.packed.word import LARGEST_MU, LAYOUTS, ONE
+from adam_jax._storage.packed.word import LARGEST_MU, LAYOUTS, NU_EXPONENT, ONE
 
 # Nearer to 1, mu's rounding noise outlives its signal, and a step's share of nu is lost in the
 # float32 arithmetic before it is rounded.
@@ -112,6 +112,8 @@ class Packed(Storage):
     def read(self, stored: Arrays) -> Arrays:
         """NaN is in both moments, and a nonzero mu has a nonzero nu."""
         mu, nu = self.decode(stored)
+        # A CPU reads a denormal as zero by itself, and a GPU does not.
+        nu = jnp.where(stored[0] & NU_EXPONENT == 0, 0, nu)
         return mu + 0 * nu, jnp.where(mu == 0, nu, positive(nu))
 
     def encode(self, moments: Moments, old: Any, noise: Noise) -> Arrays:

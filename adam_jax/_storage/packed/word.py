@@ -8,14 +8,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from adam_jax._numerics.elementwise import from_bits, to_bits
 from adam_jax._numerics.noise import Noise
 
 ONE, _TWO, _NAN = 0x3F800000, 0x40000000, 0x7FC00000
-_SIGN, _NU, _MU = -(2**31), 1023 << 21, 31 << 21
-LARGEST_MU = 446.0
+_SIGN, _NU, _MU = np.uint32(1 << 31), 1023 << 21, 31 << 21
+LARGEST_MU, NU_EXPONENT = 446.0, 255 << 7
 
 
 class PackedState(NamedTuple):
@@ -59,9 +60,9 @@ def _refuse(primals: object, tangents: object) -> Any:
     )
 
 
-def _at_most(bits: Array, limit: int) -> Array:
-    # Unsigned, so that a NaN of either sign ends at the limit.
-    return jnp.minimum(bits.astype(jnp.uint32), limit).astype(jnp.int32)
+def _bits(x: Array) -> Array:
+    # Unsigned, so that a minimum also cuts a NaN of either sign down to its limit.
+    return to_bits(x).astype(jnp.uint32)
 
 
 class Layout(NamedTuple):
@@ -74,12 +75,12 @@ class Layout(NamedTuple):
 
     def _mu_unit(self, nu_bits: Array, mu_scale: Array) -> Array:
         """About ``mu_scale sqrt(nu)``, as bits: halving takes a root, and adding multiplies."""
-        scale = to_bits(mu_scale)
+        scale = _bits(mu_scale)
         return scale if self.normalized else (nu_bits >> 1) + (scale - (ONE >> 1))
 
     def load(self, codes: Array, mu_scale: Array, nu_scale: Array) -> tuple[Array, Array]:
         """Returns ``(mu, nu)`` for a rule, which will lift a zero nu, and divide by a NaN."""
-        word = codes.astype(jnp.int32) << 16
+        word = codes.astype(jnp.uint32) << 16
         nu = from_bits(word & _NU) * nu_scale
         unit = from_bits(self._mu_unit(word & _NU, mu_scale) | word & _SIGN)
         mu = (from_bits((word << 5) & _MU | _TWO) - 2) * unit
@@ -87,13 +88,13 @@ class Layout(NamedTuple):
 
     def store(self, mu: Array, nu: Array, mu_scale: Array, nu_scale: Array, noise: Noise) -> Array:
         mu, nu = _not_differentiable(mu.astype(jnp.float32), nu.astype(jnp.float32))
-        nu_bits = _at_most(to_bits(self.squared(nu) * (1 / nu_scale)), _NAN)
+        nu_bits = jnp.minimum(_bits(self.squared(nu) * (1 / nu_scale)), _NAN)
         # A running maximum would keep the upward roundings and creep, so it rounds to nearest.
-        nu_bits = (nu_bits + (1 << 20 if self.maximum else noise.bits("nu", 21))) & _NU
-        size = to_bits(jnp.abs(mu) / from_bits(self._mu_unit(nu_bits, mu_scale)) + 2)
-        mu_bits = _at_most(size + noise.bits("mu", 21), _TWO | _MU) & _MU
-        word = to_bits(mu) & _SIGN | nu_bits | mu_bits >> 5
-        return (word.astype(jnp.uint32) >> 16).astype(jnp.uint16)
+        carry = 1 << 20 if self.maximum else noise.bits("nu", 21).astype(jnp.uint32)
+        nu_bits = (nu_bits + carry) & _NU
+        size = _bits(jnp.abs(mu) / from_bits(self._mu_unit(nu_bits, mu_scale)) + 2)
+        mu_bits = jnp.minimum(size + noise.bits("mu", 21).astype(jnp.uint32), _TWO | _MU) & _MU
+        return ((_bits(mu) & _SIGN | nu_bits | mu_bits >> 5) >> 16).astype(jnp.uint16)
 
 
 # By the powers of the gradient that mu and nu grow with.

@@ -1,0 +1,58 @@
+"""Trying a kernel against the plain path, on processors where few have run it."""
+
+import concurrent.futures
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from adam_jax._backends import xla
+from adam_jax._backends.cpu import calls
+from adam_jax._leaf.probe import Signature
+from adam_jax._leaf.records import Group
+
+# One is shorter than a vector and its remainder, and one is long enough for several threads.
+_SIZES = 23, 140_001
+
+
+def _group(signature: Signature) -> Group:
+    """Both paths compute one function, so any numbers of a plain size will do."""
+    rng = np.random.default_rng(0)
+
+    def draw(size: int, dtype: np.dtype) -> np.ndarray:
+        if jnp.issubdtype(dtype, jnp.floating):
+            return rng.uniform(0.5, 1, size).astype(dtype)
+        return rng.integers(2**32, size=size).astype(dtype)
+
+    leaves = [signature.leaf.each(functools.partial(draw, size)) for size in _SIZES]
+    leaves = [leaf._replace(grad=(leaf.grad - 0.7).astype(leaf.grad.dtype)) for leaf in leaves]
+    scalars: Any = draw(signature.program.scalars.num_leaves, signature.scalars)
+    own = jax.tree.map(functools.partial(draw, 3), signature.own)
+    return Group(signature.program, (2, 0), scalars, own, leaves)
+
+
+def _are_near(ours: Any, plain: Any) -> bool:
+    """A last bit may tip a rare rounding the other way, and a residual's last unit often."""
+    a, b, slack = np.asarray(ours, float), np.asarray(plain, float), 1e-5 + (ours.dtype == np.int8)
+    rtol = 1e-4 * jnp.issubdtype(ours.dtype, jnp.floating)
+    return bool(np.sum(~np.isclose(a, b, rtol, slack, equal_nan=True)) <= 1 + a.size / 100)
+
+
+def _compare(target: str, signature: Signature, wide: bool) -> bool:
+    group = _group(signature)
+    hints = [calls.Hint(leaf.each(lambda _: False), False, None) for leaf in group.leaves]
+    kernel = functools.partial(calls.run, target, signature, hints, [None] * len(hints))
+    with jax.enable_x64(wide), jax.default_device(jax.devices("cpu")[0]), jax.debug_nans(False):
+        ours, plain = jax.jit(kernel)(group), jax.jit(xla.run)(group)
+    plain = plain if signature.whole else [leaf.stored for leaf in plain]
+    return jax.tree.all(jax.tree.map(_are_near, ours, plain))
+
+
+@functools.cache
+def passes(target: str, signature: Signature) -> bool:
+    # A new thread is outside the trace, the mesh and the lowering that this one is in.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        wide = jax.dtypes.canonicalize_dtype(float) == np.float64
+        return thread.submit(_compare, target, signature, wide).result()

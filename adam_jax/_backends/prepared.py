@@ -1,0 +1,61 @@
+"""All that a formula needs besides its elements, computed once for a group."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from adam_jax._leaf.formula import ELEMENT, LEAF, STEP, Formula, Known, Node, evaluate, sources
+from adam_jax._leaf.records import Group, Leaf
+
+WORD = np.dtype(np.uint32)
+
+
+def unsigned(x: Array) -> Array:
+    dtype = np.dtype(f"u{x.dtype.itemsize}")
+    return x.astype(dtype) if x.dtype == bool else lax.bitcast_convert_type(x, dtype)
+
+
+def as_dtype(x: Array, dtype: np.dtype) -> Array:
+    """Undoes `unsigned`, from the lowest bits of ``x``. An array of ``dtype`` stays as it is."""
+    if x.dtype == dtype or dtype.kind == "b":
+        return x.astype(dtype)
+    return lax.bitcast_convert_type(x.astype(f"u{dtype.itemsize}"), dtype)
+
+
+def suits(group: Group) -> bool:
+    """Whether the group has a formula, numbers for each leaf, and only what fits in a word."""
+    program, arrays = group.program, jax.tree.leaves((group.scalars, group.own, group.leaves[0]))
+    narrow = all(x.dtype.itemsize <= WORD.itemsize for x in arrays)
+    return bool(group.own) and program.is_trusted and not program.reduces and narrow
+
+
+def _at(level: int, nodes: list[Node]) -> list[Node]:
+    return [node for node in nodes if node.level == level]
+
+
+class Prepared(NamedTuple):
+    scalars: list[Array]
+    table: Array  # a row of words for each leaf of the state
+
+    @classmethod
+    def of(cls, formula: Formula, group: Group) -> "Prepared":
+        needs = sources(formula.results)
+        known = dict(zip(_at(STEP, formula.inputs), group.scalars, strict=True))
+
+        def row(*own: Array) -> Array:
+            given = known | dict(zip(_at(LEAF, formula.inputs), own, strict=True))
+            words = [unsigned(x).astype(WORD) for x in evaluate(_at(LEAF, needs), given)]
+            # A GPU's thread loads four words at a time.
+            return jnp.stack(words + words[:1] * (-len(words) % 4))
+
+        return cls(evaluate(_at(STEP, needs), known), jax.vmap(row)(*jax.tree.leaves(group.own)))
+
+    def known(self, formula: Formula, i: Array, position: Array, leaf: Leaf) -> Known:
+        """Returns the formula's sources for leaf ``i``. Those from the table are still words."""
+        needs, row = sources(formula.results), lax.dynamic_index_in_dim(self.table, i, 0, False)
+        numbers = zip(_at(STEP, needs) + _at(LEAF, needs), [*self.scalars, *row], strict=False)
+        arrays = zip(_at(ELEMENT, formula.inputs), jax.tree.leaves((position, leaf)), strict=True)
+        return dict(numbers) | dict(arrays)
