@@ -17,10 +17,10 @@ Run = Callable[[Group], list[Leaf]]
 # A primitive's rules can be registered only through jax.interpreters, which JAX may remove.
 _unloaded = None
 try:
-    from adam_jax._backends import late, tuned
+    from adam_jax._backends import gpu, late, lean
     from adam_jax._backends.cpu import kernel
 
-    _FAST: tuple[Backend, ...] = kernel.Kernel(), tuned.Gpu(), tuned.Cpu()
+    _FAST: tuple[Backend, ...] = kernel.Kernel(), gpu.Gpu(), lean.Lean()
 except Exception as error:
     _FAST, _unloaded = (), describe(error)
 

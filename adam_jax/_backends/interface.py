@@ -1,5 +1,6 @@
 """The interface of a back end that is faster than plain XLA where it can run."""
 
+from collections.abc import Set
 from typing import NamedTuple, Protocol
 
 from adam_jax._leaf.records import Group, Leaf
@@ -12,6 +13,7 @@ class Site(NamedTuple):
     stays_here: bool  # neither exported, nor run by other processes as well
     is_local: bool  # on one device, or in a shard_map over the whole mesh
     is_partitioned: bool  # spread over devices by XLA, outside every shard_map
+    has_gradients: bool  # as arguments, so that no backward pass runs beside the step
     is_outermost: bool  # outside every loop, branch and inner jit
 
 
@@ -21,6 +23,13 @@ class UnsupportedError(Exception):
 
 def describe(error: Exception) -> str:
     return f"it failed with {type(error).__name__}: {error}"
+
+
+def platform_obstacle(platforms: Set[str], group: Group, site: Site | None) -> str | None:
+    if site and not set(site.platforms) <= platforms:
+        return "the program is for another platform"
+    known = all(isinstance(leaf.grad.size, int) for leaf in group.leaves)
+    return None if known else "the shapes are symbolic"
 
 
 class Backend(Protocol):

@@ -73,14 +73,16 @@ def _batch(axis: object, operands: Sequence[Array], dims: Sequence[Any], *, call
     return results, [0 if is_batched else None] * len(results)
 
 
-def _site(module: Any) -> Site:
+def _site(module: Any, values: Group) -> Site:
     # Only now is it known whether jit's in_shardings spread the work.
     context = module.axis_context
     devices, manual = getattr(context, "num_devices", 0), getattr(context, "manual_axes", None)
     is_local = devices == 1 or (manual is not None and set(context.mesh.axis_names) <= manual)
     stays = not module.lowering_parameters.for_export
     stays &= devices == 1 or jax.process_count() == 1
-    return Site(tuple(module.platforms), stays, is_local, devices > 1, surroundings.is_outermost())
+    given = all(surroundings.is_given(leaf.grad) for leaf in values.leaves)
+    outermost = surroundings.is_outermost()
+    return Site(tuple(module.platforms), stays, is_local, devices > 1, given, outermost)
 
 
 def _bare(avals: Sequence[Any]) -> list[Any]:
@@ -95,7 +97,7 @@ def _lower(ctx: Any, *operands: Any, call: _Call) -> Any:
             given, made = _bare(ctx.avals_in), _bare(ctx.avals_out)
             return rule(dataclasses.replace(ctx, avals_in=given, avals_out=made), *operands)
 
-    site = functools.partial(_site, ctx.module_context)
+    site = functools.cache(lambda: _site(ctx.module_context, call.tree.unflatten(operands)))
     return call.choose(call.option, call.tree.unflatten(ctx.avals_in), site, lower)
 
 

@@ -74,9 +74,9 @@ def evaluate_on(results: Sequence[Node], known: Known, shape: Shape) -> Known:
         x = unsigned(known[node]) if is_narrow(known[node].dtype) else known[node]
         return x if node.level == ELEMENT else lax.broadcast(x, shape)
 
-    made: Known = {}
+    # Each gets all operands: XLA writes a result in place only over an array that it reads.
+    needs, made = sources(results), Known()
     for fields in _words(results):
-        needs = sources(list(fields))
         word = _map_p.bind(*map(operand, needs), function=functools.partial(_word, fields, needs))
         made |= {node: as_dtype(word >> n, node.dtype) for node, n in fields.items()}
     return made

@@ -1,6 +1,6 @@
 """All that a formula needs besides its elements, computed once for a group."""
 
-from typing import NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,26 +36,26 @@ def _at(level: int, nodes: list[Node]) -> list[Node]:
     return [node for node in nodes if node.level == level]
 
 
-class Prepared(NamedTuple):
-    scalars: list[Array]
-    table: Array  # a row of words for each leaf of the state
+def numbers(formula: Formula, group: Group) -> tuple[list[Array], list[Array]]:
+    """Returns the scalars that all leaves need, and vectors of words with an entry for each."""
+    needs = sources(formula.results)
+    known = dict(zip(_at(STEP, formula.inputs), group.scalars, strict=True))
 
-    @classmethod
-    def of(cls, formula: Formula, group: Group) -> "Prepared":
-        needs = sources(formula.results)
-        known = dict(zip(_at(STEP, formula.inputs), group.scalars, strict=True))
+    def words(*own: Array) -> list[Array]:
+        given = known | dict(zip(_at(LEAF, formula.inputs), own, strict=True))
+        return [unsigned(x).astype(WORD) for x in evaluate(_at(LEAF, needs), given)]
 
-        def row(*own: Array) -> Array:
-            given = known | dict(zip(_at(LEAF, formula.inputs), own, strict=True))
-            words = [unsigned(x).astype(WORD) for x in evaluate(_at(LEAF, needs), given)]
-            # A GPU's thread loads four words at a time.
-            return jnp.stack(words + words[:1] * (-len(words) % 4))
+    return evaluate(_at(STEP, needs), known), jax.vmap(words)(*jax.tree.leaves(group.own))
 
-        return cls(evaluate(_at(STEP, needs), known), jax.vmap(row)(*jax.tree.leaves(group.own)))
 
-    def known(self, formula: Formula, i: Array, position: Array, leaf: Leaf) -> Known:
-        """Returns the formula's sources for leaf ``i``. Those from the table are still words."""
-        needs, row = sources(formula.results), lax.dynamic_index_in_dim(self.table, i, 0, False)
-        numbers = zip(_at(STEP, needs) + _at(LEAF, needs), [*self.scalars, *row], strict=False)
-        arrays = zip(_at(ELEMENT, formula.inputs), jax.tree.leaves((position, leaf)), strict=True)
-        return dict(numbers) | dict(arrays)
+def table(columns: list[Array]) -> Array:
+    # A GPU's thread loads four words at a time.
+    return jnp.stack(columns + columns[:1] * (-len(columns) % 4), 1)
+
+
+def known(formula: Formula, scalars: list[Array], row: Any, position: Array, leaf: Leaf) -> Known:
+    """Returns the formula's sources for one leaf. Those from its ``row`` are still words."""
+    needs = sources(formula.results)
+    values = zip(_at(STEP, needs) + _at(LEAF, needs), [*scalars, *row], strict=False)
+    arrays = zip(_at(ELEMENT, formula.inputs), jax.tree.leaves((position, leaf)), strict=True)
+    return dict(values) | dict(arrays)

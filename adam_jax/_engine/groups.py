@@ -93,7 +93,9 @@ def advance(
     for i, g in zip(layout.ids, columns.grad, strict=True):
         (sparse if is_rows(g) else dense)[i] = True
     tables = program.storage.prepare(program.rule, step.k, shared.tables, dense, sparse)
-    seeds = None if count is None else Seeds.of(count, len(dense), tables.clock)
+    counts = jax.tree.map(optax.safe_increment, shared.counts)
+    # From the new count, so that a GPU can write that over the old one in the same kernel.
+    seeds = None if count is None else Seeds.of(counts.any - 1, len(dense), tables.clock)
     own = seeds and Own(seeds, tables.before, tables.after)
 
     numbers, structure = jax.tree.flatten(step)
@@ -112,5 +114,4 @@ def advance(
         stepped = rows.run(run, group, tables.extras) if are_rows else run(group)
         for i, leaf in zip(members, stepped, strict=True):
             leaf.each(lambda x, column, i=i: column.__setitem__(i, x), results)
-    counts = jax.tree.map(optax.safe_increment, shared.counts)
     return results, Shared(counts, log_products, tables.after)

@@ -83,7 +83,8 @@ def scalars(
         name: Rate.of(*x) if isinstance(x, Pair) else x for name, x in vars(values.rule).items()
     }
     if count is not None:
-        h["t"] = count.astype(float) + 1
+        # From the new count, so that a GPU computes that and the scalars in one kernel.
+        h["t"] = optax.safe_increment(count).astype(float)
     for hyper in program.rule.hypers:
         name, following = hyper.name, f"{hyper.name}_next"
         if hyper.looks_ahead:

@@ -143,3 +143,6 @@ class Formula:
             quotient = self._node(x.name, x.compute, x.dtype, [top.operands[0], x.operands[1]])
             return self._lax(lax.mul, quotient, top.operands[1])
         return None
+
+
+formula_of = functools.cache(Formula)

@@ -60,7 +60,8 @@ class Step:
         info, squared = jnp.finfo(self.dtype), any(slot.kind[2] > 1 for slot in slots)
         limit = 2.0 ** (info.maxexp // 2 - 1) if squared else float(info.max) / 2
         limit = min(limit, self.program.storage.largest_gradient)
-        return by_parts(lambda x: clamp(x, limit) + 0 * x, g)
+        # With a plain 0, XLA:GPU would keep the zeros that an embedding's gradient starts from.
+        return by_parts(lambda x: clamp(x, limit) + -0.0 * x, g)
 
     def _check(self, method: str, made: Any, is_tuple: bool = True) -> None:
         shape, names = self.leaf.grad.shape, [slot.name for slot in self.program.rule.slots]
@@ -140,7 +141,8 @@ class Step:
             trace = u + momentum * leaf.trace.astype(self.dtype)
             u = u + momentum * trace if program.nesterov_trace else trace
             trace = trace.astype(leaf.trace.dtype)
-        moved = program.weights.move(leaf.weight, u, leaf.residual, self.noise, leaf.grad.dtype)
+        dtype = None if program.applies and leaf.residual is not None else leaf.grad.dtype
+        moved = program.weights.move(leaf.weight, u, leaf.residual, self.noise, dtype)
         return program.written(Leaf(moved.update, moved.weight, stored, trace, moved.residual))
 
     def run(self) -> Leaf:

@@ -5,7 +5,6 @@ from typing import Any, ClassVar, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
 from adam_jax._base.numbers import Value
 from adam_jax._numerics.arrays import is_narrow
@@ -29,7 +28,7 @@ class CompensationState(NamedTuple):
 
 class Moved(NamedTuple):
     weight: Any
-    update: Array  # what takes the old weight there
+    update: Any  # what takes the old weight there
     residual: Array | None = None
 
 
@@ -38,8 +37,11 @@ class WeightFormat(Value):
     is_random: ClassVar[bool] = True
     residual_dtype: ClassVar[np.dtype | None] = None  # of an array that is kept for each weight
 
-    def move(self, weight: Array, u: Array, residual: Any, noise: Noise, dtype: DTypeLike) -> Moved:
-        """Moves ``weight`` by ``u``, and gives the update in ``dtype``. Infinity stays as it is."""
+    def move(self, weight: Array, u: Array, residual: Any, noise: Noise, dtype: Any) -> Moved:
+        """Moves ``weight`` by ``u``, and gives the update in ``dtype``. Infinity stays as it is.
+
+        A format with a residual gets None for ``dtype`` if no update is wanted.
+        """
         raise NotImplementedError
 
     def for_leaf(self, weight: Array | None, narrow_update: bool) -> "WeightFormat":
@@ -52,7 +54,7 @@ class WeightFormat(Value):
 class Nearest(WeightFormat):
     name, is_random = "nearest", False
 
-    def move(self, weight: Any, u: Array, residual: Any, noise: Noise, dtype: DTypeLike) -> Moved:
+    def move(self, weight: Any, u: Array, residual: Any, noise: Noise, dtype: Any) -> Moved:
         update = u.astype(dtype)
         if weight is None:
             return Moved(weight, update)
@@ -67,14 +69,14 @@ class OnlyUpdate(WeightFormat):
     def for_leaf(self, weight: Array | None, narrow_update: bool) -> WeightFormat:
         return self if narrow_update and weight is not None else Nearest()
 
-    def move(self, weight: Array, u: Array, residual: Any, noise: Noise, dtype: DTypeLike) -> Moved:
+    def move(self, weight: Array, u: Array, residual: Any, noise: Noise, dtype: Any) -> Moved:
         return Moved(weight, rounded(u, dtype, noise, "weight"))
 
 
 class Stochastic(WeightFormat):
     name = "stochastic"
 
-    def move(self, weight: Array, u: Array, residual: Any, noise: Noise, dtype: DTypeLike) -> Moved:
+    def move(self, weight: Array, u: Array, residual: Any, noise: Noise, dtype: Any) -> Moved:
         start = weight.astype(jnp.float32)
         aim = start + u.astype(jnp.float32)
         target = round_stochastically(aim, weight.dtype, noise.mixed(start), "weight")
@@ -85,7 +87,7 @@ class Stochastic(WeightFormat):
 class Compensated(WeightFormat):
     name, residual_dtype = "compensated", np.dtype(np.int8)
 
-    def move(self, weight: Array, u: Array, residual: Any, noise: Noise, dtype: DTypeLike) -> Moved:
+    def move(self, weight: Array, u: Array, residual: Any, noise: Noise, dtype: Any) -> Moved:
         start, narrow = weight.astype(jnp.float32), weight.dtype
         finite = finite_part(start)
         # The residual counts 256ths of the weight's spacing.
@@ -96,10 +98,13 @@ class Compensated(WeightFormat):
         # With the chance that will round the residual, the weight moves exactly when that would
         # leave int8's range. Otherwise an update below one unit would stall at the range's end.
         aim = round_to_nearest(finite + jnp.where(u == 0, 0, u + chance * unit), narrow)
-        update = round_to_nearest(aim - finite, dtype)
-        target = round_to_nearest(start + update, narrow)
+        if dtype is None:
+            update, target = None, jnp.where(finite == start, aim, start)
+        else:
+            update = round_to_nearest(aim - finite, dtype)
+            update, target = exact_cast(update, dtype), round_to_nearest(start + update, narrow)
         missed = (u - (target - finite)) * inverse(spacing(target, narrow, 256))
-        return Moved(exact_cast(target, narrow), exact_cast(update, dtype), _byte(missed + chance))
+        return Moved(exact_cast(target, narrow), update, _byte(missed + chance))
 
 
 def _byte(x: Array) -> Array:

@@ -1,0 +1,175 @@
+"""What XLA's GPU compiler makes of a step, for one H100 and for eight. No GPU is needed."""
+
+import functools
+import importlib.util
+import itertools
+import math
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax.experimental import topologies
+
+import adam_jax
+from benchmarks import contenders, llama
+
+pytestmark = pytest.mark.skipif(
+    importlib.util.find_spec("jax_cuda13_plugin") is None, reason="run make test-h100"
+)
+
+COLLECTIVE = re.compile("all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter")
+KERNEL = re.compile(r"= (.*?) (?:fusion|copy|copy-start|custom-call)\(")
+LARGE = 1 << 16
+STORAGES = {
+    "float": {},
+    "bfloat16": {"mu_dtype": "bfloat16", "nu_dtype": "bfloat16"},
+    "packed": {"storage": "packed"},
+}
+WEIGHTS = {"float32": "float32"} | dict.fromkeys(
+    ("nearest", "stochastic", "compensated"), "bfloat16"
+)
+MESHES = {"one": (1, 1), "fsdp": (8, 1), "4x2": (4, 2)}
+WAYS = {"step": adam_jax.step, "update": contenders.update_and_apply}
+
+
+@functools.cache
+def mesh_of(shape, kind=jax.sharding.AxisType.Auto):
+    card = (Path(__file__).parents[1] / "data/h100.pbtxt").read_text()
+    cards = topologies.get_topology_desc("h100", "cuda", target_config=card, topology="1x1x8")
+    devices = np.reshape(cards.devices[: math.prod(shape)], shape)
+    return jax.sharding.Mesh(devices, ("x", "y"), axis_types=(kind, kind))
+
+
+def placed(tree, mesh):
+    def one(x):
+        is_matrix = len(x.shape) == 2 and jnp.dtype(x.dtype) != jnp.int32
+        sharding = jax.NamedSharding(mesh, jax.P("x", "y") if is_matrix else jax.P())
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    return jax.tree.map(one, tree)
+
+
+def compiled(function, tx, params, given, mesh):
+    args = placed((params, given, jax.eval_shape(tx.init, params)), mesh)
+    return jax.jit(function, donate_argnums=(0, 2)).lower(*args).compile()
+
+
+def kernels(program):
+    """Returns the shapes of each kernel's results, outside the fused computations."""
+    computations = re.split(r"\n(?=%|ENTRY)", program.as_text())
+    fused = set(re.findall(r"calls=(%[\w.-]+)", program.as_text()))
+    outside = "".join(text for text in computations if text.split()[0] not in fused)
+    return [
+        [tuple(map(int, filter(None, x.split(",")))) for x in re.findall(r"\[([\d,]*)\]", results)]
+        for results in KERNEL.findall(outside)
+    ]
+
+
+def make(storage, weights, **options):
+    rounding = {} if weights == "float32" else {"rounding": weights}
+    return adam_jax.adamw(1e-3, **STORAGES[storage], **rounding, **options)
+
+
+def check_step(tx, params, way, mesh, others=16):
+    program = compiled(functools.partial(way, tx), tx, params, params, mesh)
+    leaves = [x for x in jax.tree.leaves(placed(params, mesh)) if x.size >= LARGE]
+    shards = sorted(x.sharding.shard_shape(x.shape) for x in leaves)
+    state = jax.tree.leaves(jax.eval_shape(tx.init, params))
+    arrays = 1 + sum(x.size >= LARGE for x in state) // len(leaves)
+    found = kernels(program)
+    large = [shapes for shapes in found if set(shapes) & set(shards)]
+    assert sorted(large) == [[shape] * arrays for shape in shards]
+    assert len(found) - len(large) <= others
+    # A byte for each weight of the smallest, and the 256 that XLA gives each pointer and scalar.
+    allowed = min(map(math.prod, shards)) + 256 * len(found)
+    assert program.memory_analysis().temp_size_in_bytes < allowed
+    assert not COLLECTIVE.search(program.as_text())
+
+
+@pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("weights", WEIGHTS)
+@pytest.mark.parametrize("storage", STORAGES)
+def test_a_kernel_for_each_large_leaf_and_no_temporary_or_collective(storage, weights, way, mesh):
+    params = llama.shapes(layers=11, dtype=WEIGHTS[weights])
+    assert len(jax.tree.leaves(params)) == 102
+    check_step(make(storage, weights), params, WAYS[way], mesh_of(MESHES[mesh]))
+
+
+def test_the_201_leaves_of_the_benchmark_under_a_schedule():
+    tx = adam_jax.adamw(optax.cosine_decay_schedule(1e-3, 1000), storage="packed")
+    check_step(tx, llama.shapes(dtype="bfloat16"), adam_jax.step, mesh_of((1, 1)))
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "options"),
+    [
+        *[(x, "bfloat16", STORAGES["packed"]) for x in ("nadamw", "adamax", "radam", "adopt")],
+        *[(x, "bfloat16", STORAGES["packed"]) for x in ("yogi", "adam_atan2")],
+        *[(x, "bfloat16", {}) for x in ("amsgrad", "adabelief", "ademamix", "adan", "rmsprop")],
+        ("adamw", "float16", STORAGES["packed"]),
+    ],
+    ids=str,
+)
+def test_the_other_rules(name, dtype, options):
+    tx, params = getattr(adam_jax, name)(1e-3, **options), llama.shapes(layers=2, dtype=dtype)
+    check_step(tx, params, adam_jax.step, mesh_of((1, 1)))
+
+
+def test_on_an_explicit_mesh():
+    mesh = mesh_of((4, 2), jax.sharding.AxisType.Explicit)
+    check_step(
+        make("packed", "stochastic"), llama.shapes(layers=2, dtype="bfloat16"), WAYS["step"], mesh
+    )
+
+
+def test_the_check_finds_merged_kernels(monkeypatch):
+    monkeypatch.setattr("adam_jax._backends.dispatch._FAST", ())
+    params = llama.shapes(1024, layers=2, dtype="bfloat16")
+    with pytest.raises(AssertionError, match="At index"):
+        check_step(make("packed", "stochastic"), params, adam_jax.step, mesh_of((1, 1)))
+
+
+PEER = optax.adamw(1e-3)
+
+
+@functools.cache
+def training_temporaries(tx, dtype, way, mesh):
+    def train(params, tokens, state):
+        return WAYS[way](tx, params, jax.grad(llama.loss)(params, tokens), state)
+
+    params, tokens = llama.shapes(layers=6, dtype=dtype), jax.ShapeDtypeStruct((4, 513), jnp.int32)
+    program = compiled(train, tx, params, tokens, mesh_of(MESHES[mesh]))
+    return program.memory_analysis().temp_size_in_bytes
+
+
+@pytest.mark.parametrize(
+    ("storage", "weights", "way", "mesh"),
+    [
+        *itertools.product(STORAGES, WEIGHTS, ["step"], ["one"]),
+        *itertools.product(STORAGES, ["stochastic"], ["update"], ["one"]),
+        *itertools.product(["float", "packed"], ["stochastic"], ["step"], ["fsdp"]),
+    ],
+)
+def test_a_training_step_has_no_more_temporaries_than_optaxs(storage, weights, way, mesh):
+    ours = training_temporaries(make(storage, weights), WEIGHTS[weights], way, mesh)
+    # The allowance is for the few numbers that each leaf has.
+    assert ours <= training_temporaries(PEER, "float32", "update", mesh) + 2**16
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("storage", "more"), [("float", 0), ("packed", 1)])
+def test_the_kernels_of_a_small_model_in_scan(storage, more, way):
+    """Packed storage's scales take a kernel that Optax does not need."""
+    params = {name: jax.ShapeDtypeStruct(x, jnp.float32) for name, x in contenders.MLP.items()}
+
+    def count(tx, way):
+        return len(
+            kernels(compiled(contenders.scanned(tx, way), tx, params, params, mesh_of((1, 1))))
+        )
+
+    assert count(make(storage, "float32"), WAYS[way]) <= count(PEER, WAYS["update"]) + more
