@@ -28,6 +28,10 @@ def _three(make: Callable, peer: Any = PEER, ours: Any = OURS) -> dict[str, Call
     }
 
 
+def _four(make: Callable) -> dict[str, Callable]:
+    return _three(make) | {"step, packed": make(adam_jax.adamw(storage="packed"), adam_jax.step)}
+
+
 def _kept(shapes: c.Shapes, tx: Any, how: Callable) -> Callable:
     return c.stepper(jax.jit(functools.partial(how, tx)), tx.init, shapes)
 
@@ -36,9 +40,9 @@ def _donated(shapes: c.Shapes, tx: Any, how: Callable) -> Callable:
     return c.stepper(c.donated(tx, how), tx.init, shapes)
 
 
-def _mapped(shapes: c.Shapes, tx: Any, how: Callable) -> Callable:
+def _mapped(runs: int, shapes: c.Shapes, tx: Any, how: Callable) -> Callable:
     step = jax.jit(jax.vmap(functools.partial(how, tx)), donate_argnums=(0, 2))
-    return c.stepper(step, jax.vmap(tx.init), {name: (4, *s) for name, s in shapes.items()})
+    return c.stepper(step, jax.vmap(tx.init), {name: (runs, *s) for name, s in shapes.items()})
 
 
 def _flax(width: int, tx: Any) -> Callable:
@@ -93,9 +97,11 @@ def _training(batch: int, width: int, tx: Any, how: Callable) -> Callable:
 
 def races() -> Iterator[Race]:
     trees = {"MLP": c.MLP, "8M weights": c.transformer(8e6)}
-    ways = {"jit, not donated": _kept, "vmap": _mapped}
-    for (tree, shapes), (way, make) in itertools.product(trees.items(), ways.items()):
-        yield f"{tree}, {way}", _three(functools.partial(make, shapes))
+    for tree, shapes in trees.items():
+        yield f"{tree}, jit, not donated", _three(functools.partial(_kept, shapes))
+    sweeps = {"8M weights": (4, trees["8M weights"]), "MLP": (256, c.MLP)}
+    for tree, (runs, shapes) in (sweeps | {"5k weights": (4096, c.mlp(8, 64, 64, 4))}).items():
+        yield f"{tree}, vmap of {runs}", _four(functools.partial(_mapped, runs, shapes))
     clip = optax.clip_by_global_norm(1.0)
     for tree, shapes in trees.items():
         chains = optax.chain(clip, PEER), adam_jax.chain(clip, OURS)
@@ -109,5 +115,35 @@ def races() -> Iterator[Race]:
         )
     for batch, width in itertools.product((1, 8), (480, 512)):
         make = functools.partial(_training, batch, width)
-        packed = make(adam_jax.adamw(storage="packed"), adam_jax.step)
-        yield f"GPT {width} wide, {64 * batch} tokens", _three(make) | {"step, packed": packed}
+        yield f"GPT {width} wide, {64 * batch} tokens", _four(make)
+
+
+def _spread(shapes: c.Shapes, spec: Any, manual: bool, tx: Any, how: Callable) -> Callable:
+    mesh = jax.make_mesh((jax.device_count(),), ("x",), (jax.sharding.AxisType.Auto,))
+    specs = jax.tree.map(lambda s: spec if len(s) == 2 else jax.P(), shapes, is_leaf=c.is_shape)
+    where = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs)
+    params, grads = (jax.device_put(c.arrays(shapes, seed=seed), where) for seed in (0, 1))
+    state, step = jax.jit(tx.init)(params), functools.partial(how, tx)
+    if manual:
+        held = jax.tree.map(lambda x: spec if x.ndim == 2 else jax.P(), state)
+        step = jax.shard_map(
+            step, mesh=mesh, in_specs=(specs, specs, held), out_specs=(specs, held)
+        )
+    step = jax.jit(step, donate_argnums=(0, 2))
+
+    def call() -> Any:
+        nonlocal params, state
+        params, state = step(params, grads, state)
+        return params
+
+    return call
+
+
+def races_on_a_mesh(shapes: c.Shapes) -> Iterator[Race]:
+    for name, spec, manual in [
+        ("sharded by rows", jax.P("x"), False),
+        ("sharded by columns", jax.P(None, "x"), False),
+        ("replicated", jax.P(), False),
+        ("shard_map", jax.P("x"), True),
+    ]:
+        yield name, _four(functools.partial(_spread, shapes, spec, manual))

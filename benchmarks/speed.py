@@ -203,8 +203,23 @@ def frameworks(weights: float) -> None:
         ratios(title, race(calls, rounds=15))
 
 
+def on_a_mesh(weights: float) -> None:
+    from benchmarks import interfaces
+
+    for title, calls in interfaces.races_on_a_mesh(c.transformer(weights)):
+        ratios(title, race(calls))
+
+
+def devices(weights: float) -> None:
+    """The transformer's tree on two CPU devices, in a new process."""
+    code = f"from benchmarks.speed import on_a_mesh; on_a_mesh({weights})"
+    subprocess.check_call(
+        [sys.executable, "-c", code], env=os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
+    )
+
+
 def main() -> None:
-    sections = [large, small, eager, tracing, startup, sizes, family, recipes, frameworks]
+    sections = [large, small, eager, tracing, startup, sizes, family, recipes, frameworks, devices]
     harness.main(__doc__, sections, 30e6)
 
 

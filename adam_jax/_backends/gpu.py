@@ -6,7 +6,7 @@ builds only once.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -39,12 +39,14 @@ def _plain(program: Program, scalars: Array, own: Own | None, i: Array, leaf: Le
     return Step(program, list(scalars), own and own.at(i), _position(leaf.grad), leaf).run()
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _mapped(formula: Formula, k: int, scalars: list[Array], rows: Any, leaf: Leaf) -> Leaf:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _rounding(
+    formula: Formula, evaluate: Callable, k: int, scalars: list[Array], rows: Any, leaf: Leaf
+) -> Leaf:
     """``rows`` are a table, or a list of its columns."""
     row = [column[k] for column in rows] if isinstance(rows, list) else rows[k]
     known = prepared.known(formula, scalars, row, _position(leaf.grad), leaf)
-    return formula.written.each(mapped.evaluate_on(formula.results, known, leaf.grad.shape).get)
+    return evaluate(formula.written, known, leaf.grad.shape)
 
 
 def _is_tiny(group: Group) -> bool:
@@ -73,20 +75,23 @@ def _rows(table: Array, wanted: list[list[int]]) -> list[Array]:
     return rows
 
 
-def _run_mapped(site: Site, group: Group) -> dict[int, Leaf]:
+def _run_formula(site: Site, group: Group) -> dict[int, Leaf]:
     formula = formula_of(Signature.of(group), by_roots=True)
     scalars, columns = prepared.numbers(formula, group)
+    # Before jax 0.12, a sharding does not pass through a map, and its operands would be gathered.
+    maps = site.is_local or jax.__version_info__ >= (0, 12)
+    step = functools.partial(_rounding, formula, mapped.evaluated if maps else prepared.evaluated)
     if _is_tiny(group):
         # One kernel then makes the new tables over the old, and all that the leaves need of both.
         alias, leaves = _alias(columns, 0), enumerate(zip(group.ids, group.leaves, strict=True))
-        return {i: _mapped(formula, k, scalars, alias, leaf) for i, (k, leaf) in leaves}
+        return {i: step(k, scalars, alias, leaf) for i, (k, leaf) in leaves}
     table, found, results = prepared.table(columns), _bundles(group, site), {}
     for height in 1, LEAVES_PER_LOOP:
         alike = [places for places in found if (len(places) > 1) == (height > 1)]
         wanted = [[group.ids[i] for i in np.resize(places, height)] for places in alike]
         for places, rows in zip(alike, _rows(table, wanted) if alike else (), strict=True):
             for k, i in enumerate(places):
-                results[i] = _mapped(formula, k, scalars, rows, group.leaves[i])
+                results[i] = step(k, scalars, rows, group.leaves[i])
     return results
 
 
@@ -114,5 +119,5 @@ class Gpu:
         return bool(group.own) or len(_bundles(group, site)) < len(group.leaves)
 
     def run(self, group: Group, site: Site) -> list[Leaf]:
-        run = _run_mapped if prepared.suits(group) else _run_plain
+        run = _run_formula if prepared.suits(group) else _run_plain
         return group.each_instance(lambda one: [x for _, x in sorted(run(site, one).items())])

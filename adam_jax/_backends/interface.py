@@ -1,7 +1,7 @@
 """The interface of a back end that is faster than plain XLA where it can run."""
 
-from collections.abc import Set
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Set
+from typing import Any, NamedTuple, Protocol
 
 from adam_jax._leaf.records import Group, Leaf
 
@@ -14,6 +14,7 @@ class Site(NamedTuple):
     is_local: bool  # on one device, or in a shard_map over the whole mesh
     is_partitioned: bool  # spread over devices by XLA, outside every shard_map
     has_gradients: bool  # as arguments, so that no backward pass runs beside the step
+    products: Callable[[], list[Any]]  # the types of the last products that read the weights
     is_outermost: bool  # outside every loop, branch and inner jit
 
 

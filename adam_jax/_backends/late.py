@@ -81,8 +81,13 @@ def _site(module: Any, values: Group) -> Site:
     stays = not module.lowering_parameters.for_export
     stays &= devices == 1 or jax.process_count() == 1
     given = all(surroundings.is_given(leaf.grad) for leaf in values.leaves)
+
+    def products() -> list[Any]:
+        found = (surroundings.last_product(leaf.weight) for leaf in values.leaves)
+        return [surroundings.typeof(x) for x in found if x is not None]
+
     outermost = surroundings.is_outermost()
-    return Site(tuple(module.platforms), stays, is_local, devices > 1, given, outermost)
+    return Site(tuple(module.platforms), stays, is_local, devices > 1, given, products, outermost)
 
 
 def _bare(avals: Sequence[Any]) -> list[Any]:

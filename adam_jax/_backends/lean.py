@@ -16,7 +16,7 @@ from jax import Array, lax
 from adam_jax._backends import prepared, xla
 from adam_jax._backends.bundles import bundles, chunks
 from adam_jax._backends.interface import Site, platform_obstacle
-from adam_jax._leaf.formula import Formula, evaluate, formula_of
+from adam_jax._leaf.formula import Formula, formula_of
 from adam_jax._leaf.probe import Signature
 from adam_jax._leaf.records import Group, Leaf
 from adam_jax._numerics.noise import element_index
@@ -46,10 +46,8 @@ def _evaluated(
     """Returns the values of a tree of nodes. ``stored`` are the new moments, if they are known."""
     row, position = _entry(shared.table, i), element_index(leaf.grad)
     known = prepared.known(formula, shared.scalars, row, position, leaf)
-    known = {node: prepared.as_dtype(x, node.dtype) for node, x in known.items()}
     known |= zip(formula.written.stored, stored, strict=False)
-    nodes, tree = jax.tree.flatten(wanted)
-    return jax.tree.unflatten(tree, evaluate(nodes, known, leaf.grad.shape))
+    return prepared.evaluated(wanted, known, leaf.grad.shape)
 
 
 # Each is traced once for each shape, not once for each leaf.

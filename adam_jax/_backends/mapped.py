@@ -21,6 +21,7 @@ from jax.interpreters.mlir import lower_fun, register_lowering
 from adam_jax._backends import late
 from adam_jax._backends.prepared import WORD, as_dtype, unsigned
 from adam_jax._leaf.formula import ELEMENT, Known, Node, Shape, evaluate, sources
+from adam_jax._leaf.records import Leaf
 from adam_jax._numerics.arrays import is_narrow
 
 
@@ -66,8 +67,9 @@ def _word(fields: dict[Node, int], needs: list[Node], *operands: Array) -> Array
     return functools.reduce(lax.bitwise_or, (unsigned(x).astype(WORD) << n for x, n in made))
 
 
-def evaluate_on(results: Sequence[Node], known: Known, shape: Shape) -> Known:
-    """Returns these values. A map has one result, and LLVM finds what several have in common."""
+def evaluated(wanted: Leaf, known: Known, shape: Shape) -> Leaf:
+    """As `prepared.evaluated`. A map has one result, and LLVM finds what several have in common."""
+    results = jax.tree.leaves(wanted)
 
     def operand(node: Node) -> Array:
         # A map's operands may not be floats of two widths.
@@ -79,4 +81,4 @@ def evaluate_on(results: Sequence[Node], known: Known, shape: Shape) -> Known:
     for fields in _words(results):
         word = _map_p.bind(*map(operand, needs), function=functools.partial(_word, fields, needs))
         made |= {node: as_dtype(word >> n, node.dtype) for node, n in fields.items()}
-    return made
+    return wanted.each(made.get)

@@ -1,15 +1,26 @@
 """All that a formula needs besides its elements, computed once for a group."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from adam_jax._leaf.formula import ELEMENT, LEAF, STEP, Formula, Known, Node, evaluate, sources
+from adam_jax._leaf.formula import (
+    ELEMENT,
+    LEAF,
+    STEP,
+    Formula,
+    Known,
+    Node,
+    Shape,
+    evaluate,
+    sources,
+)
 from adam_jax._leaf.records import Group, Leaf
 
+_T = TypeVar("_T")
 WORD = np.dtype(np.uint32)
 
 
@@ -59,3 +70,10 @@ def known(formula: Formula, scalars: list[Array], row: Any, position: Array, lea
     values = zip(_at(STEP, needs) + _at(LEAF, needs), [*scalars, *row], strict=False)
     arrays = zip(_at(ELEMENT, formula.inputs), jax.tree.leaves((position, leaf)), strict=True)
     return dict(values) | dict(arrays)
+
+
+def evaluated(wanted: _T, known: Known, shape: Shape) -> _T:
+    """Returns the values of a tree of nodes, as arrays of this shape."""
+    nodes, tree = jax.tree.flatten(wanted)
+    typed = {node: as_dtype(x, node.dtype) for node, x in known.items()}
+    return jax.tree.unflatten(tree, evaluate(nodes, typed, shape))

@@ -5,17 +5,15 @@ import importlib.util
 import itertools
 import math
 import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
-from jax.experimental import topologies
 
 import adam_jax
 from benchmarks import contenders, llama
+from benchmarks.compilation import h100_mesh, placed
 
 pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("jax_cuda13_plugin") is None, reason="run make test-h100"
@@ -34,23 +32,6 @@ WEIGHTS = {"float32": "float32"} | dict.fromkeys(
 )
 MESHES = {"one": (1, 1), "fsdp": (8, 1), "4x2": (4, 2)}
 WAYS = {"step": adam_jax.step, "update": contenders.update_and_apply}
-
-
-@functools.cache
-def mesh_of(shape, kind=jax.sharding.AxisType.Auto):
-    card = (Path(__file__).parents[1] / "data/h100.pbtxt").read_text()
-    cards = topologies.get_topology_desc("h100", "cuda", target_config=card, topology="1x1x8")
-    devices = np.reshape(cards.devices[: math.prod(shape)], shape)
-    return jax.sharding.Mesh(devices, ("x", "y"), axis_types=(kind, kind))
-
-
-def placed(tree, mesh):
-    def one(x):
-        is_matrix = len(x.shape) == 2 and jnp.dtype(x.dtype) != jnp.int32
-        sharding = jax.NamedSharding(mesh, jax.P("x", "y") if is_matrix else jax.P())
-        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
-
-    return jax.tree.map(one, tree)
 
 
 def compiled(function, tx, params, given, mesh):
@@ -97,12 +78,12 @@ def check_step(tx, params, way, mesh, others=16):
 def test_a_kernel_for_each_large_leaf_and_no_temporary_or_collective(storage, weights, way, mesh):
     params = llama.shapes(layers=11, dtype=WEIGHTS[weights])
     assert len(jax.tree.leaves(params)) == 102
-    check_step(make(storage, weights), params, WAYS[way], mesh_of(MESHES[mesh]))
+    check_step(make(storage, weights), params, WAYS[way], h100_mesh(MESHES[mesh]))
 
 
 def test_the_201_leaves_of_the_benchmark_under_a_schedule():
     tx = adam_jax.adamw(optax.cosine_decay_schedule(1e-3, 1000), storage="packed")
-    check_step(tx, llama.shapes(dtype="bfloat16"), adam_jax.step, mesh_of((1, 1)))
+    check_step(tx, llama.shapes(dtype="bfloat16"), adam_jax.step, h100_mesh((1, 1)))
 
 
 @pytest.mark.parametrize(
@@ -117,11 +98,11 @@ def test_the_201_leaves_of_the_benchmark_under_a_schedule():
 )
 def test_the_other_rules(name, dtype, options):
     tx, params = getattr(adam_jax, name)(1e-3, **options), llama.shapes(layers=2, dtype=dtype)
-    check_step(tx, params, adam_jax.step, mesh_of((1, 1)))
+    check_step(tx, params, adam_jax.step, h100_mesh((1, 1)))
 
 
 def test_on_an_explicit_mesh():
-    mesh = mesh_of((4, 2), jax.sharding.AxisType.Explicit)
+    mesh = h100_mesh((4, 2), jax.sharding.AxisType.Explicit)
     check_step(
         make("packed", "stochastic"), llama.shapes(layers=2, dtype="bfloat16"), WAYS["step"], mesh
     )
@@ -131,7 +112,7 @@ def test_the_check_finds_merged_kernels(monkeypatch):
     monkeypatch.setattr("adam_jax._backends.dispatch._FAST", ())
     params = llama.shapes(1024, layers=2, dtype="bfloat16")
     with pytest.raises(AssertionError, match="At index"):
-        check_step(make("packed", "stochastic"), params, adam_jax.step, mesh_of((1, 1)))
+        check_step(make("packed", "stochastic"), params, adam_jax.step, h100_mesh((1, 1)))
 
 
 PEER = optax.adamw(1e-3)
@@ -143,7 +124,7 @@ def training_temporaries(tx, dtype, way, mesh):
         return WAYS[way](tx, params, jax.grad(llama.loss)(params, tokens), state)
 
     params, tokens = llama.shapes(layers=6, dtype=dtype), jax.ShapeDtypeStruct((4, 513), jnp.int32)
-    program = compiled(train, tx, params, tokens, mesh_of(MESHES[mesh]))
+    program = compiled(train, tx, params, tokens, h100_mesh(MESHES[mesh]))
     return program.memory_analysis().temp_size_in_bytes
 
 
@@ -169,7 +150,7 @@ def test_the_kernels_of_a_small_model_in_scan(storage, more, way):
 
     def count(tx, way):
         return len(
-            kernels(compiled(contenders.scanned(tx, way), tx, params, params, mesh_of((1, 1))))
+            kernels(compiled(contenders.scanned(tx, way), tx, params, params, h100_mesh((1, 1))))
         )
 
     assert count(make(storage, "float32"), WAYS[way]) <= count(PEER, WAYS["update"]) + more
