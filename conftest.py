@@ -1,6 +1,9 @@
 """Settings for the tests and the docstring examples."""
 
+import gc
 import importlib
+import os
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -10,8 +13,13 @@ import pytest
 
 import adam_jax
 
-jax.config.update("jax_platforms", "cpu")
+# The tests run on the default device. Several processes may share it.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_default_matmul_precision", "highest")
+# Most of their time is spent in compiling, which is quicker without these.
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(100_000)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -19,11 +27,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "cpu: runs on the CPU, even beside an accelerator")
     if config.getoption("--require-torch"):
         try:
             importlib.import_module("torch")
         except ImportError as error:
             raise pytest.UsageError(f"--require-torch: {error}. Run make test-torch.") from error
+
+
+@pytest.fixture(autouse=True)
+def _device(request: pytest.FixtureRequest) -> Iterator[None]:
+    on_cpu = request.node.get_closest_marker("cpu")
+    with jax.default_device(jax.devices("cpu")[0] if on_cpu else None):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -54,7 +54,7 @@ def placed(tree: Any, mesh: jax.sharding.Mesh) -> Any:
 
 
 def seconds(name: str, shapes: list[tuple[int, ...]], cards: int) -> float:
-    """Traces, lowers and compiles a step with nothing cached. A name is "optax" or "way backend"."""
+    """Lowers and compiles a step with nothing cached. ``name`` is as "step xla", or "optax"."""
     way, _, backend = name.partition(" ")
     tx = adam_jax.adamw(storage="packed", backend=backend) if backend else optax.adamw(1e-3)
     params = [jax.ShapeDtypeStruct(x, "bfloat16" if backend else "float32") for x in shapes]
@@ -87,9 +87,7 @@ def h100(weights: float) -> None:
     """The same for a Llama's leaves on an H100."""
     shapes = [x.shape for x in jax.tree.leaves(llama.shapes(*llama.dimensions(weights)))]
     for cards in 1, 8:
-        compare(
-            f"{len(shapes)} leaves, {cards} of them", ["step auto", "update auto"], shapes, cards
-        )
+        compare(f"{len(shapes)} leaves on {cards}", ["step auto", "update auto"], shapes, cards)
 
 
 def measure(name: str, leaves: int, cards: int) -> None:

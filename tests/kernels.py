@@ -24,9 +24,14 @@ def _kernel_is_expected():
     return fit and importlib.util.find_spec("llvmlite") is not None
 
 
-needs_kernel = pytest.mark.skipif(
+_skip = pytest.mark.skipif(
     not _kernel_is_expected() and handler.obstacle() is not None, reason=str(handler.obstacle())
 )
+KERNEL_MARKS = [_skip, pytest.mark.cpu]
+
+
+def needs_kernel(test):
+    return _skip(pytest.mark.cpu(test))
 
 
 def stepping(tx):

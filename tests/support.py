@@ -6,10 +6,12 @@ hyperparameters, so tests keep to a few shapes and put their cases side by side 
 
 import functools
 import inspect
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import reference
 
 import adam_jax
@@ -26,6 +28,14 @@ STORAGES = {
 }
 # Less work for LLVM, where a test does not depend on the machine code.
 QUICK = {"xla_backend_optimization_level": 0}
+
+
+def make_mesh(shape, names, kinds=None):
+    """As `jax.make_mesh`. A test that needs more devices than there are is skipped."""
+    devices = jax.devices(getattr(jax.config.jax_default_device, "platform", None))
+    if math.prod(shape) > len(devices):
+        pytest.skip(f"needs {math.prod(shape)} devices")
+    return jax.make_mesh(shape, names, kinds, devices=devices)
 
 
 def options(name, **wanted):

@@ -11,7 +11,7 @@ from flax import serialization
 from flax.training.train_state import TrainState
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import assert_same_bits, bf16, noise
+from support import assert_same_bits, bf16, make_mesh, noise
 
 import adam_jax
 
@@ -30,7 +30,7 @@ def loss(prediction):
 
 
 def auto_mesh():
-    return jax.make_mesh((4,), ("x",), (AxisType.Auto,))
+    return make_mesh((4,), ("x",), (AxisType.Auto,))
 
 
 @settings

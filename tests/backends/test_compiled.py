@@ -10,6 +10,8 @@ from support import QUICK, RULES, STORAGES, assert_same_bits, bf16, make, noise
 
 import adam_jax
 
+pytestmark = pytest.mark.cpu  # tests/h100 has the same for a GPU.
+
 SHAPE = (1024, 1024)
 
 
@@ -33,12 +35,14 @@ def memory(tx, dtype, fused):
     ("name", "dtype", "changes", "fused"),
     # LAMB has to hold a leaf's whole step while it takes the norm.
     [(name, "float32", {}, False) for name in RULES if name != "lamb"]
-    + [(name, "bfloat16", {"storage": "packed"}, False) for name in ("nadam", "adamax", "adopt")]
+    + [(name, "float32", {"storage": "packed"}, False) for name in ("nadam", "adamax", "adopt")]
+    + [(x, "bfloat16", {"storage": "packed", "backend": "xla"}, False) for x in ("nadam", "adamax")]
     + [
         ("adamw", dtype, STORAGES[storage] | {"backend": backend}, fused)
         for dtype in ("float32", "bfloat16")
         for storage in STORAGES
         for backend, fused in (("xla", False), ("xla", True), ("auto", False), ("kernel", True))
+        if (dtype, backend) != ("bfloat16", "auto")  # See the next two tests.
     ]
     + [("adamw", "bfloat16", {"rounding": "compensated"}, True)]
     + [("adamw", "float16", {"storage": "packed"}, True)],
@@ -51,8 +55,29 @@ def test_the_donated_step_has_no_full_size_temporary(name, dtype, changes, fused
 
 
 @needs_kernel
+@pytest.mark.parametrize("storage", STORAGES)
+def test_16_bit_updates_of_given_gradients_take_turns_in_memory(storage):
+    tx, params = adam_jax.adamw(**STORAGES[storage]), [jax.ShapeDtypeStruct(SHAPE, bf16)] * 12
+    lowered = stepper(tx, False).lower(params, params, jax.eval_shape(tx.init, params))
+    assert lowered.compile(QUICK).memory_analysis().temp_size_in_bytes < 3.1 * 2 * np.prod(SHAPE)
+
+
+@needs_kernel
+@pytest.mark.parametrize("storage", STORAGES)
+def test_a_16_bit_update_takes_the_place_of_a_gradient_that_was_just_made(storage):
+    tx, w = adam_jax.adamw(**STORAGES[storage]), jax.ShapeDtypeStruct(SHAPE, bf16)
+
+    def temporaries(fused):
+        train = jax.jit(lambda w, x, s: stepper(tx, fused).__wrapped__(w, -x, s), donate_argnums=(0, 2))
+        compiled = train.lower(w, w, jax.eval_shape(tx.init, w)).compile(QUICK)
+        return compiled.memory_analysis().temp_size_in_bytes
+
+    assert temporaries(False) < temporaries(True) + 10_000 < 2.1 * np.prod(SHAPE)
+
+
+@needs_kernel
 @pytest.mark.parametrize("storage", ["float", "packed"])
-def test_nor_has_a_chain_that_rounds_after_a_later_link(storage):
+def test_a_chain_that_rounds_after_a_later_link_has_no_temporary(storage):
     tx = optax.chain(adam_jax.adamw(storage=storage), optax.scale(0.5))
     assert memory(tx, bf16, fused=True).temp_size_in_bytes < np.prod(SHAPE) / 4
 

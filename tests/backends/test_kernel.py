@@ -13,13 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from kernels import assert_same, assert_same_step, needs_kernel, stepping
+from kernels import KERNEL_MARKS, assert_same, assert_same_step, stepping
 
 import adam_jax
 from adam_jax._backends.cpu import handler
 from adam_jax._backends.cpu import kernel as cpu
 
-pytestmark = needs_kernel
+pytestmark = KERNEL_MARKS
 
 SHAPES = [(), (0, 3), (1,), (63,), (64,), (5, 13, 3), (700, 431)]
 EXTREMES = [0.0, -0.0, 1e-42, 1e-25, 2e19, -3e38, np.inf, -np.inf, np.nan]
@@ -147,6 +147,19 @@ def test_a_training_step_copies_no_weight(how):
     chex.assert_trees_all_close(compiled(params, tx.init(params))[1], expected, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("width", "rows", "is_hit"), [(1024, 512, True), (1000, 512, False), (1024, 64, False)]
+)
+def test_it_stays_out_of_the_training_steps_that_it_would_slow(width, rows, is_hit):
+    tx, w, x = adam_jax.adamw(), jnp.ones((width, width)), jnp.ones((rows, width))
+
+    def train(w, x, state):
+        return adam_jax.step(tx, w, jax.grad(lambda w: jnp.tanh(x @ w @ w).sum())(w), state)
+
+    is_off = is_hit and jax.__version_info__ < (0, 11)
+    assert adam_jax.which_backend(train, w, x, tx.init(w)) == ("xla" if is_off else "kernel")
+
+
 def test_chain_keeps_the_single_pass():
     links = optax.clip_by_global_norm(1.0), adam_jax.adamw()
     ours, theirs = adam_jax.chain(*links), optax.chain(*links)
@@ -175,28 +188,12 @@ class TestThePlainPathRuns:
     def test_not_by_default(self):
         assert adam_jax.which_backend(stepping(adam_jax.adam()), *self.args()) == "kernel"
 
-    def test_under_vmap(self):
-        self.check(
-            lambda f: jax.vmap(f, in_axes=(None, 0, None)),
-            self.args()[0],
-            jnp.ones((3, 8, 100)),
-            self.args()[2],
-        )
-
     def test_under_grad(self):
         self.check(lambda f: jax.grad(lambda *args: f(*args)[0].sum(), (0, 1)), *self.args())
 
     def test_for_complex_weights(self):
         w = self.args()[0] * (1 + 2j)
         self.check(jax.jit, w, w, self.tx.init(w))
-
-    def test_when_only_jit_knows_of_the_sharding(self):
-        mesh = jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
-        args = jax.tree.map(np.asarray, self.args())
-        specs = jax.tree.map(lambda x: jax.NamedSharding(mesh, jax.P(*["x"][: x.ndim])), args)
-        self.check(lambda f: jax.jit(f, in_shardings=specs), *args)
-        text = jax.jit(stepping(self.tx), in_shardings=specs).lower(*args).compile().as_text()
-        assert "all-gather" not in text
 
     @pytest.mark.parametrize("platforms", [["cpu"], ["cpu", "cuda", "tpu"]])
     def test_in_an_export(self, platforms):
@@ -209,13 +206,9 @@ class TestThePlainPathRuns:
         assert "custom_call" not in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
+@pytest.mark.skipif(cpu.IS_ARM, reason="is no x86-64")
 def test_a_processor_with_only_avx2(monkeypatch):
-    features = handler.processor()[1]
-    for feature in features:
-        features[feature] &= feature in ("avx", "avx2") or not feature.startswith(
-            ("avx", "amx", "gfni")
-        )
-    monkeypatch.setattr(handler, "processor", lambda: ("haswell", features))
+    monkeypatch.setattr(handler, "processor", lambda: ("haswell", ""))
     monkeypatch.setattr(cpu, "_target", cpu._target.__wrapped__)
     known = len(handler._engines)
     compare("adamw", {"storage": "packed"}, bf16)

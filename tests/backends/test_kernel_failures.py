@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kernels import needs_kernel, stepping
+from kernels import KERNEL_MARKS, stepping
 
 import adam_jax
-from adam_jax._backends.cpu import handler, kernel
+from adam_jax._backends.cpu import handler, kernel, loop
 
-pytestmark = needs_kernel
+pytestmark = KERNEL_MARKS
+x86 = pytest.mark.skipif(kernel.IS_ARM, reason="is no x86-64")
 
 
 @pytest.fixture
@@ -64,9 +65,15 @@ def test_a_later_minor_version_of_the_ffi_runs_the_kernel(machine):
     [
         ("adam_jax._backends.cpu.handler.ffi_version", lambda: (1, 3), "FFI version"),
         ("adam_jax._backends.cpu.handler.ffi_version", lambda: (0, 2), "FFI version"),
-        ("adam_jax._backends.cpu.handler.processor", lambda: ("generic", {}), "processor"),
+        ("sys.platform", "win32", "Linux or macOS"),
+        pytest.param(
+            "adam_jax._backends.cpu.handler.processor",
+            lambda: ("generic", ""),
+            "processor",
+            marks=x86,
+        ),
         ("llvmlite.__version__", "0.44.0", r"0\.44\.0.*adam-jax\[cpu\]"),
-        ("llvmlite.binding.get_host_cpu_features", broken, "out of order"),
+        pytest.param("llvmlite.binding.get_host_cpu_features", broken, "out of order", marks=x86),
         ("llvmlite.binding.check_jit_execution", broken, "out of order"),
         ("jax.ffi.include_dir", broken, "out of order"),
     ],
@@ -85,7 +92,7 @@ def test_an_unfit_machine(machine, name, value, reason):
         "llvmlite.binding.parse_assembly",
         "llvmlite.binding.create_mcjit_compiler",
         "jax.ffi.register_ffi_target",
-        "jax.ffi.ffi_lowering",
+        "jax.ffi.ffi_call",
         "adam_jax._backends.surroundings.is_kept_by_caller",
     ],
 )
@@ -109,6 +116,33 @@ def test_a_failure_leaves_nothing_for_the_collector_to_free_out_of_order(machine
     edit_the_handler(machine, "define ptr @handler", f"; {name}\ndefine ptr @handler")
     assert trains() == "xla"
     assert contexts and all(context.closed for context in contexts)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "dtype"),
+    [
+        ("adamw", {"storage": "packed"}, "bfloat16"),
+        ("adam", {"rounding": "compensated"}, "float16"),
+        ("rmsprop", {"centered": True, "momentum": 0.9}, "float32"),
+        ("lamb", {}, "float32"),
+    ],
+)
+def test_a_sound_kernel_passes_its_trial(machine, name, options, dtype):
+    machine.setattr(kernel, "IS_ARM", True)
+    tx, w = getattr(adam_jax, name)(backend="kernel", **options), jnp.ones(1000, dtype)
+    assert adam_jax.which_backend(stepping(tx), w, w, tx.init(w)) == "kernel"
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("fmul contract", "fadd"), ("sub i64 %stop, %i", "add i64 0, 1")]
+)
+def test_a_kernel_with_wrong_results_fails_its_trial(machine, old, new):
+    source = loop.source
+    machine.setattr(kernel, "IS_ARM", True)
+    machine.setattr(loop, "source", lambda signature: source(signature).replace(old, new))
+    assert trains() == "xla"
+    with pytest.raises(ValueError, match="results differ"):
+        trains("kernel")
 
 
 def test_a_handler_that_xla_refuses(machine):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.extend.core import jaxpr_as_fun
-from kernels import assert_same, needs_kernel
+from kernels import KERNEL_MARKS, assert_same
 from support import QUICK, noise
 
 import adam_jax
@@ -17,7 +17,7 @@ from adam_jax._backends import dispatch
 from adam_jax._backends.cpu import kernel
 from adam_jax._leaf.step import Step
 
-pytestmark = needs_kernel
+pytestmark = KERNEL_MARKS
 
 OPTIONS = {"float": {}, "packed": {"storage": "packed"}, "residual": {"rounding": "compensated"}}
 

@@ -14,7 +14,17 @@ import pytest
 import two_processes
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import RULES, STORAGES, UNPACKABLE, assert_same_bits, bf16, make, noise, wide
+from support import (
+    RULES,
+    STORAGES,
+    UNPACKABLE,
+    assert_same_bits,
+    bf16,
+    make,
+    make_mesh,
+    noise,
+    wide,
+)
 
 import adam_jax
 
@@ -28,7 +38,7 @@ SETTINGS = {
 
 
 def mesh_of(kind, shape=(2, 2)):
-    return jax.make_mesh(shape, ("x", "y"), (kind, kind))
+    return make_mesh(shape, ("x", "y"), (kind, kind))
 
 
 def per_weight(state):
@@ -205,6 +215,7 @@ def test_replicas_in_shard_map_round_alike():
         assert_same_bits(jax.tree.map(lambda x, i=device: x.addressable_data(i), got), want)
 
 
+@pytest.mark.cpu
 def test_two_processes_match_one(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

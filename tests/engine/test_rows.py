@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import assert_same_bits, bf16, noise
+from support import assert_same_bits, bf16, make_mesh, noise
 
 import adam_jax
 from adam_jax import Rows
@@ -164,7 +164,7 @@ def test_a_packed_column_without_a_gradient_never_moves(step):
 def test_sharded_table_and_batch(step, kind):
     tx, grad = adam_jax.adam(0.1, storage="packed"), rows(0)
     want = run(step, tx, TABLE, [grad])
-    mesh = jax.make_mesh((4,), ("x",), (getattr(jax.sharding.AxisType, kind),))
+    mesh = make_mesh((4,), ("x",), (getattr(jax.sharding.AxisType, kind),))
     with jax.set_mesh(mesh):
         table, grad = jax.device_put(TABLE, jax.P("x")), jax.device_put(grad, jax.P(None, "x"))
         got = run(step, tx, table, [grad])

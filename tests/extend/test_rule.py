@@ -11,7 +11,7 @@ import optax
 import pytest
 from kernels import needs_kernel
 from orbax_files import restore, save
-from support import assert_same_bits, bf16, errors, loop, noise, wide
+from support import assert_same_bits, bf16, errors, loop, make_mesh, noise, wide
 
 import adam_jax
 from adam_jax import extend
@@ -101,7 +101,7 @@ def test_rows():
 def test_sharding(kind):
     tx, mesh = (
         laprop(nu_dtype=bf16),
-        jax.make_mesh((4,), ("x",), (getattr(jax.sharding.AxisType, kind),)),
+        make_mesh((4,), ("x",), (getattr(jax.sharding.AxisType, kind),)),
     )
     with jax.set_mesh(mesh):
         w = jax.device_put(W, jax.P("x"))

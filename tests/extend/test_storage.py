@@ -8,7 +8,7 @@ import pytest
 import reference
 from kernels import needs_kernel
 from orbax_files import restore, save
-from support import assert_same_bits, bf16, errors, loop, noise, wide
+from support import assert_same_bits, bf16, errors, loop, make_mesh, noise, wide
 
 import adam_jax
 from adam_jax import extend
@@ -91,7 +91,7 @@ def test_rows():
 @pytest.mark.parametrize("kind", ["Auto", "Explicit"])
 def test_sharding(storage, kind):
     tx = adam_jax.adam(0.1, storage=storage)
-    with jax.set_mesh(jax.make_mesh((4,), ("x",), (getattr(jax.sharding.AxisType, kind),))):
+    with jax.set_mesh(make_mesh((4,), ("x",), (getattr(jax.sharding.AxisType, kind),))):
         w = jax.device_put(W, jax.P("x"))
         fresh = jax.jit(tx.init)(w)
         got, state = step(tx, w, w, fresh)

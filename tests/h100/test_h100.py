@@ -101,6 +101,11 @@ def test_the_other_rules(name, dtype, options):
     check_step(tx, params, adam_jax.step, h100_mesh((1, 1)))
 
 
+def test_as_many_equal_leaves_as_a_large_model_has():
+    params = [jax.ShapeDtypeStruct((8192, 8192), jnp.bfloat16)] * 160
+    check_step(make("packed", "compensated"), params, WAYS["update"], h100_mesh((4, 2)))
+
+
 def test_on_an_explicit_mesh():
     mesh = h100_mesh((4, 2), jax.sharding.AxisType.Explicit)
     check_step(

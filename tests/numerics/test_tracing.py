@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import make_mesh
 
 from adam_jax._numerics import tracing
 from adam_jax._numerics.tracing import is_traced
@@ -15,7 +16,7 @@ def no_type_is_known(monkeypatch):
 
 
 def sharded(f):
-    mesh = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
+    mesh = make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,))
     return jax.shard_map(f, mesh=mesh, in_specs=jax.P(), out_specs=jax.P())
 
 

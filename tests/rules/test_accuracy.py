@@ -34,7 +34,12 @@ def expected(name, grads, **wanted):
 def test_ten_thousand_noisy_steps_stay_within_1e_5(name, b2):
     g = noise(10_000, 64) + np.linspace(0, 2, 64, dtype=np.float32)
     updates, _ = scan(tx := make(name, learning_rate=1.0, b2=b2), g, W, tx.init(W))
-    assert errors(updates, expected(name, g, learning_rate=1.0, b2=b2)).max() < 1e-5
+    want = reference.run(name, g, W, **options(name, learning_rate=1.0, b2=b2))
+    # Where Yogi's v is g^2 to within its rounding, the device decides on which side it hops.
+    ties = np.isclose(want.nu[:-1], g[1:] ** 2, rtol=2e-5, atol=0).any(0) if name == "yogi" else []
+    kept = np.setdiff1d(np.arange(64), np.flatnonzero(ties))
+    assert len(kept) > 48
+    assert errors(updates[:, kept], want.update[:, kept]).max() < 1e-5
 
 
 def test_a_scheduled_correction_does_not_drift():

@@ -16,6 +16,8 @@ from orbax_files import restore
 from support import bf16, errors, loop, make
 
 import adam_jax
+from adam_jax._storage.packed import word
+from adam_jax._storage.packed.storage import Packed
 
 DATA = Path(__file__).parents[1] / "data"
 CLASSES = {
@@ -61,6 +63,17 @@ def test_every_word_means_what_the_page_says(layout):
     mu, nu = adam_jax.moments(CLASSES[layout](1, [words, words], mu_scale, nu_scale))
     for i in range(2):
         assert_decodes_to((mu[i], nu[i]), decode(layout, words, mu_scale[i], nu_scale[i]))
+
+
+@pytest.mark.parametrize("layout", CLASSES)
+def test_a_device_that_keeps_denormals_reads_the_same(layout, monkeypatch):
+    """NumPy stands in for a GPU: its product keeps the denormals that XLA:CPU's drops."""
+    words, scales = np.arange(128, dtype=np.uint16), np.float32([0.9, 1.13])
+    monkeypatch.setattr(word, "from_bits", lambda x: np.asarray(x).view(np.float32))
+    monkeypatch.setattr(word, "jnp", np)
+    storage = Packed.recognise(CLASSES[layout](*[None] * 4))
+    assert storage.decode((words, *scales))[1][127] > 0
+    assert_decodes_to(storage.read((words, *scales)), decode(layout, words, *scales))
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from orbax_files import restore, save
-from support import STORAGES, assert_same_bits, bf16, errors, loop, make, noise, wide
+from support import STORAGES, assert_same_bits, bf16, errors, loop, make, make_mesh, noise, wide
 
 import adam_jax
 
@@ -27,7 +27,7 @@ def train(tx, grads, params, state):
 
 
 def on_mesh(params, shape, spec):
-    mesh = jax.make_mesh(shape, ("x", "y"), (AxisType.Auto,) * 2)
+    mesh = make_mesh(shape, ("x", "y"), (AxisType.Auto,) * 2)
     return jax.device_put(params, NamedSharding(mesh, spec))
 
 

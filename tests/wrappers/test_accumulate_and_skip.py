@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import assert_same_bits, bf16, noise
+from support import assert_same_bits, bf16, make_mesh, noise
 
 import adam_jax
 from adam_jax import accumulate, skip_bad_steps
@@ -201,7 +201,7 @@ def test_extra_arguments_vmap_and_derivatives():
 def test_sharding_is_kept(take, step, kind):
     tx, grads = skip_bad_steps(accumulate(ADAMW, 2)), [grad(0), spoiled(np.nan), grad(1)]
     want = run(step, tx, grads)
-    with jax.set_mesh(jax.make_mesh((4,), ("x",), (getattr(jax.sharding.AxisType, kind),))):
+    with jax.set_mesh(make_mesh((4,), ("x",), (getattr(jax.sharding.AxisType, kind),))):
         params, *grads = (
             jax.device_put(x, {"b": jax.P(), "w": jax.P("x")}) for x in [PARAMS, *grads]
         )

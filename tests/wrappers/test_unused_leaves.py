@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import assert_same_bits, bf16, noise
+from support import assert_same_bits, bf16, make_mesh, noise
 
 import adam_jax
 from adam_jax import accumulate
@@ -143,7 +143,7 @@ def test_on_a_mesh(kind):
         return run(adam_jax.step, tx, [w, w, w], [[w, w, None], [w, None, None]])[0]
 
     axis = getattr(jax.sharding.AxisType, kind, jax.sharding.AxisType.Auto)
-    with jax.set_mesh(jax.make_mesh((4,), ("x",), (axis,))):
+    with jax.set_mesh(make_mesh((4,), ("x",), (axis,))):
         if kind == "shard_map":
             window = jax.shard_map(window, in_specs=jax.P("x"), out_specs=jax.P("x"))
         got = jax.jit(window)(jax.device_put(jnp.ones(8), jax.P("x")))

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from support import bf16, noise
+from support import bf16, make_mesh, noise
 
 import adam_jax
 from adam_jax import accumulate, average_weights, inject_hyperparams, skip_bad_steps
@@ -41,7 +41,7 @@ def by_update(tx, params, grads, state):
 def test_state_sharded_unlike_the_weights(inner, weights, kept, take, jit):
     tx = skip_bad_steps(accumulate(average_weights(skip_bad_steps(inner)), 2))
     call = jax.jit(take, static_argnums=0) if jit else take
-    with jax.set_mesh(jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Explicit,))):
+    with jax.set_mesh(make_mesh((4,), ("x",), (jax.sharding.AxisType.Explicit,))):
         params = grads = jax.device_put(W, weights)
         state = tx.init(jax.device_put(W, kept))
         specs = jax.tree.map(lambda x: jax.typeof(x).sharding.spec, (params, state, params))

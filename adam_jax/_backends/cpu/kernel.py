@@ -58,16 +58,14 @@ def _with_share(group: Group, i: int) -> Group:
 def _slows_the_model(group: Group, site: Site) -> bool:
     """Whether the backward pass would lose more time than the kernel saves.
 
-    jax 0.10 transposes activations a column at a time. If their rows are multiples of 4 KiB and they
-    lie in one allocation, they compete for a few lines of the cache. Beside its own float32 loops,
-    XLA happens to put some in other allocations.
+    jax 0.10 transposes activations a column at a time. If their rows are multiples of 4 KiB and
+    they lie in one allocation, they compete for a few lines of the cache. Beside its own float32
+    loops, XLA happens to put some in other allocations.
     """
     if jax.__version_info__ >= (0, 11) or group.own:
         return False
-    rows = (
-        (x.size // x.shape[-1], x.shape[-1] * x.dtype.itemsize) for x in site.products() if x.ndim
-    )
-    return any(count >= 512 and size % 4096 == 0 for count, size in rows)
+    rows = ((x.size, x.shape[-1], x.dtype.itemsize) for x in site.products() if x.ndim)
+    return any(size >= 512 * width and width * each % 4096 == 0 for size, width, each in rows)
 
 
 def absence() -> str | None:
