@@ -6,6 +6,7 @@ multiplied together first.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,43 +28,47 @@ class Node:
     dtype: np.dtype
     level: int
     name: str = ""
-    compute: Callable[..., Any] | None = None
+    compute: Any = None
     operands: tuple["Node", ...] = ()
+    serial: int = dataclasses.field(default_factory=itertools.count().__next__)
 
 
 Known = dict[Node, Any]
+
+
+def _needed(wanted: Sequence[Node], is_source: Callable[[Node], bool]) -> list[Node]:
+    """Returns all that these values come from, in the order of the step's own code."""
+    found, pending = set(), list(wanted)
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += () if is_source(node) else node.operands
+    return sorted(found, key=lambda node: node.serial)
 
 
 def evaluate(wanted: Sequence[Node], known: Known, shape: Shape = ()) -> list[Any]:
     """Computes only what these values need. Those of an element are arrays of this shape."""
     values = dict(known)
 
-    def value(node: Any) -> Any:
-        if node not in values:
-            get = spread if node.level == ELEMENT else value
-            values[node] = node.compute(*map(get, node.operands))
-        return values[node]
-
     @functools.cache
     def spread(node: Node) -> Any:
-        return lax.broadcast(value(node), shape) if shape and node.level < ELEMENT else value(node)
+        is_number = shape and node.level < ELEMENT
+        return lax.broadcast(values[node], shape) if is_number else values[node]
 
+    for node in _needed(wanted, known.__contains__):
+        if node not in known:
+            get = spread if node.level == ELEMENT else values.__getitem__
+            values[node] = node.compute(*map(get, node.operands))
     return list(map(spread, wanted))
 
 
 def sources(wanted: Sequence[Node]) -> list[Node]:
-    """Returns the element's inputs and the leaf's numbers that these values are computed from."""
-    seen: dict[Node, bool] = {}
+    """Returns the element's inputs, and the numbers of a step or a leaf, that these values read."""
 
-    def visit(node: Node) -> None:
-        if node not in seen:
-            seen[node] = node.level in (STEP, LEAF) or node.compute is None
-            for operand in () if seen[node] else node.operands:
-                visit(operand)
+    def is_source(node: Node) -> bool:
+        return node.level in (STEP, LEAF) or node.compute is None
 
-    for node in wanted:
-        visit(node)
-    return [node for node, is_source in seen.items() if is_source]
+    return list(filter(is_source, _needed(wanted, is_source)))
 
 
 def _over_positive(x: Any, y: Any) -> Any:

@@ -251,7 +251,9 @@ class Emitter:
         return self.op("copysign", self._select_n(steep, angle, flipped), x)
 
     def _bitcast_convert_type(self, x: Value, new_dtype: Any) -> Value:
-        return self.cast("bitcast", x, new_dtype)
+        # Under the same name, it keeps what is known of its origin.
+        same = element(x.dtype) == element(new_dtype)
+        return Value(x.text, np.dtype(new_dtype)) if same else self.cast("bitcast", x, new_dtype)
 
     def _convert_element_type(self, x: Value, new_dtype: Any, **_: Any) -> Value:
         old, new = x.dtype, np.dtype(new_dtype)
