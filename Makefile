@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test test-torch lint
+.PHONY: demo test test-torch test-h100 lint
 
 demo: $(VENV)/has-demo
 	$(VENV)/bin/python -m examples.digits
@@ -13,6 +13,13 @@ test: $(VENV)/has-test
 test-torch: $(VENV)/has-test
 	$(VENV)/bin/python -m pip install -q torch==2.13.0
 	$(MAKE) test PYTEST_ARGS=--require-torch
+
+# Compiles for an H100 without one. This needs Python 3.12 or later, and downloads 1.4 GB.
+H100_VENV ?= .venv-h100
+test-h100:
+	$(MAKE) $(H100_VENV)/has-h100 VENV=$(H100_VENV)
+	$(H100_VENV)/bin/python -c "import jax_cuda13_plugin"
+	JAX_PLATFORMS=cpu $(H100_VENV)/bin/python -m pytest -q -n auto --maxprocesses 4 tests/h100
 
 lint: $(VENV)/has-test
 	$(VENV)/bin/ruff check .

@@ -46,7 +46,7 @@ from adam_jax.half_life import b2_from_half_life, rescale_b2
 if TYPE_CHECKING:
     from adam_jax import lab as lab
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AverageState",

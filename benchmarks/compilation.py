@@ -7,10 +7,13 @@ The sections for an H100 need no GPU, but the packages of ``make test-h100``, an
 import functools
 import itertools
 import math
+import re
 import resource
 import statistics
 import subprocess
 import sys
+import sysconfig
+import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -90,6 +93,35 @@ def h100(weights: float) -> None:
         compare(f"{len(shapes)} leaves on {cards}", ["step auto", "update auto"], shapes, cards)
 
 
+def instructions(weights: float) -> None:
+    """The machine instructions for each weight in an H100's kernel, a thread's set-up included."""
+    tools = next(Path(sysconfig.get_path("purelib")).glob("nvidia/*/bin/nvdisasm")).parent
+    packed, even = functools.partial(adam_jax.adamw, storage="packed"), (2048, 5632)
+    for name, tx, how, dtype, shape in [
+        ("optax", optax.adamw(1e-3), c.update_and_apply, "float32", even),
+        ("float32", adam_jax.adamw(), adam_jax.step, "float32", even),
+        ("packed", packed(), adam_jax.step, "float32", even),
+        ("bf16 packed", packed(), adam_jax.step, "bfloat16", even),
+        ("the same, update", packed(), c.update_and_apply, "bfloat16", even),
+        ("the same, compensated", packed(rounding="compensated"), adam_jax.step, "bfloat16", even),
+        ("the same, odd shape", packed(), adam_jax.step, "bfloat16", (1601, 4803)),
+    ]:
+        params = [jax.ShapeDtypeStruct(shape, dtype)] * 2
+        args = placed((params, params, jax.eval_shape(tx.init, params)), h100_mesh((1, 1)))
+        with tempfile.TemporaryDirectory() as folder:
+            dump = {"xla_dump_to": folder, "xla_dump_emitter_re": "ptx"}
+            c.donated(tx, how).lower(*args).compile(dump)
+            code, kernels = Path(folder, "code.cubin"), []
+            for ptx in Path(folder).glob("*.ptx"):
+                subprocess.check_call([tools / "ptxas", "-arch=sm_90a", ptx, "-o", code])
+                listing = subprocess.check_output([tools / "nvdisasm", "-c", code], text=True)
+                kernels += [x for x in listing.split(".text.") if "SQRT" in x and "CTAID" in x]
+        # A weight takes one square root. What follows the last EXIT is padding.
+        kernel = max(kernels, key=len).rpartition("EXIT")[0]
+        count, each = len(re.findall(r"/\*[0-9a-f]{4}\*/", kernel)), kernel.count("MUFU.SQRT")
+        print(f"{name:24}{count / each:6.1f}; {each} weights a thread")
+
+
 def measure(name: str, leaves: int, cards: int) -> None:
     spent = seconds(name, repeated("a third matrices", leaves), cards)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # Linux counts KiB.
@@ -113,4 +145,4 @@ def h100_growth(weights: float) -> None:
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, [cpu, h100, cpu_growth, h100_growth], 1.1e9)
+    harness.main(__doc__, [cpu, h100, instructions, cpu_growth, h100_growth], 1.1e9)

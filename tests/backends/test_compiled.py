@@ -68,7 +68,9 @@ def test_a_16_bit_update_takes_the_place_of_a_gradient_that_was_just_made(storag
     tx, w = adam_jax.adamw(**STORAGES[storage]), jax.ShapeDtypeStruct(SHAPE, bf16)
 
     def temporaries(fused):
-        train = jax.jit(lambda w, x, s: stepper(tx, fused).__wrapped__(w, -x, s), donate_argnums=(0, 2))
+        train = jax.jit(
+            lambda w, x, s: stepper(tx, fused).__wrapped__(w, -x, s), donate_argnums=(0, 2)
+        )
         compiled = train.lower(w, w, jax.eval_shape(tx.init, w)).compile(QUICK)
         return compiled.memory_analysis().temp_size_in_bytes
 

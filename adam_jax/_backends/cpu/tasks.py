@@ -30,7 +30,7 @@ declare void @free(ptr)
 declare i32 @sched_yield()
 declare i32 @madvise(ptr, i64, i32)
 
-define internal ptr @data(ptr %buffers, i64 %i) alwaysinline {
+define internal ptr @data(ptr %buffers, i64 %i) noinline {
   %at = getelementptr ptr, ptr %buffers, i64 %i
   %buffer = load ptr, ptr %at
   %field = getelementptr %Buffer, ptr %buffer, i64 0, i32 3

@@ -173,8 +173,8 @@ class Packed(Storage):
         nu_new, settled = jnp.where(dense, decayed, nu_old), lasting <= _LARGEST_BOUND
         bound = jnp.where(settled, lasting, self._grown_bound(k, mu_old, nu_old))
         wanted = self._mu_scale(bound, nu_new)
-        # No scale is negative. But XLA:GPU writes a result only over an array that it is made from.
-        mu_new = jnp.where(dense & ~(mu_old < 0), wanted, mu_old)
+        # No scale is 0 here. But XLA:GPU writes a result only over an array that it is made from.
+        mu_new = jnp.where(dense & (mu_old != 0), wanted, mu_old)
         if sparse.any():
             mu_new = jnp.where(sparse, rows.next_mu_scale(mu_old, wanted, settled), mu_new)
         nu_new = jnp.where(mu_new == mu_new, nu_new, jnp.nan)
