@@ -128,20 +128,20 @@ def measure(name: str, leaves: int, cards: int) -> None:
     print(f"{name:12} {leaves:6} leaves {spent:7.1f} s {peak:5.1f} GiB")
 
 
-def _growth(names: list[str], cards: int) -> None:
-    for name, leaves in itertools.product(names, (1000, 10_000)):
+def _growth(names: list[str], cards: int, counts: tuple[int, ...]) -> None:
+    for name, leaves in itertools.product(names, counts):
         code = f"from benchmarks.compilation import measure; measure({name!r}, {leaves}, {cards})"
         subprocess.check_call([sys.executable, "-c", code])
 
 
 def cpu_growth(weights: float) -> None:
     """Time and peak memory with many leaves, each in a new process."""
-    _growth(["optax", "step auto", "step xla"], 0)
+    _growth(["optax", "step auto", "step xla"], 0, (1000, 10_000))
 
 
 def h100_growth(weights: float) -> None:
     """The same for an H100."""
-    _growth(["optax", "step auto"], 1)
+    _growth(["optax", "step auto"], 1, (500, 2000))
 
 
 if __name__ == "__main__":

@@ -63,14 +63,29 @@ def batch_first(operands: Sequence[Array], dims: Sequence[Any]) -> Sequence[Arra
     return jax.vmap(lambda *x: x, in_axes=tuple(dims))(*operands)
 
 
+def _varying(group: Group) -> list[bool]:
+    """From which operands differ between the instances of a ``vmap``, tells which results do."""
+    program, results = group.program, []
+    for leaf in group.leaves:
+        read = group.scalars, group.own, leaf.grad, leaf.stored
+        moments = any(jax.tree.leaves((read, program.rule.reads_weight and leaf.weight)))
+        varies = moments or any(jax.tree.leaves(leaf))
+        rest = leaf.each(lambda _, varies=varies: varies)
+        results.append(program.written(rest._replace(stored=(moments,) * len(leaf.stored))))
+    return jax.tree.leaves(results)
+
+
 def _batch(axis: object, operands: Sequence[Array], dims: Sequence[Any], *, call: _Call) -> Any:
-    is_batched = any(dim is not None for dim in dims)
-    if is_batched:
+    varying = _varying(call.tree.unflatten([dim is not None for dim in dims]))
+    out = [0 if x else None for x in varying]
+    if any(varying) and not all(varying):
+        return jax.vmap(call.plain, tuple(dims), out)(*operands), out
+    if any(varying):
         group = call.tree.unflatten(operands := batch_first(operands, dims))
-        tree = jax.tree.structure(dataclasses.replace(group, axes=group.axes + 1))
-        call = call._replace(tree=tree)
-    results = _step_p.bind(*operands, call=call)
-    return results, [0 if is_batched else None] * len(results)
+        call = call._replace(
+            tree=jax.tree.structure(dataclasses.replace(group, axes=group.axes + 1))
+        )
+    return _step_p.bind(*operands, call=call), out
 
 
 def _site(module: Any, values: Group) -> Site:

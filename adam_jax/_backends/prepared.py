@@ -40,7 +40,7 @@ def suits(group: Group) -> bool:
     """Whether the group has a formula, numbers for each leaf, and only what fits in a word."""
     program, arrays = group.program, jax.tree.leaves((group.scalars, group.own, group.leaves[0]))
     narrow = all(x.dtype.itemsize <= WORD.itemsize for x in arrays)
-    return bool(group.own) and program.is_trusted and not program.reduces and narrow
+    return bool(group.own) and program.is_built_in and not program.reduces and narrow
 
 
 def _at(level: int, nodes: list[Node]) -> list[Node]:

@@ -1,4 +1,4 @@
-"""What the program lowered so far says about an operand. It decides speed, never results."""
+"""What the program lowered so far says about an operand. It never decides a value."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -52,19 +52,27 @@ def _sharding(value: Any) -> Any:
 
 
 def spreads(module: Any, leaves: Iterable[Sequence[Any]]) -> list[Spread | None]:
-    """Returns how the first array of each leaf lies on its mesh for which the program tells.
+    """Returns how each leaf lies on its mesh, if all that the program says of its arrays agrees.
 
-    Inside a loop or an inner ``jit``, it is taken to lie like the program's arguments of its type.
+    Inside a loop or an inner ``jit``, an array is taken to lie like all others of its type.
     """
+    values = list(next(filter(_is_main, module.body.operations)).arguments)
+
+    def note(op: Any) -> Any:
+        values.extend(op.results if op.name == "sdy.sharding_constraint" else ())
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(note)
     alike: dict[Any, set[Any]] = {}
-    for argument in next(filter(_is_main, module.body.operations)).arguments:
-        alike.setdefault(argument.type, set()).add(_sharding(argument))
+    for value in values:
+        alike.setdefault(value.type, set()).add(_sharding(value))
 
-    def find(value: Any) -> Spread | None:
-        first, *others = {_sharding(value)} - {None} or alike.get(value.type, {None})
-        return None if first is None or others else _spread(first)
+    def find(arrays: Sequence[Any]) -> Spread | None:
+        said = {_sharding(x) for x in arrays} - {None}
+        said = said or {x for value in arrays for x in alike.get(value.type, ())} - {None}
+        return _spread(*said) if len(said) == 1 else None
 
-    return [next(filter(None, map(find, arrays)), None) for arrays in leaves]
+    return list(map(find, leaves))
 
 
 def _spread(attribute: Any) -> Spread | None:

@@ -54,9 +54,8 @@ class Rule(Value):
     state: ClassVar[type | None] = None
     # One without a count, for when nothing needs it.
     uncounted_state: ClassVar[type | None] = None
-    # A promise that each element's result needs only that element, that no cast or shift is out of
-    # range, that there is no branch, loop or constant array, and that it divides only by positive
-    # numbers. Without it, a trace finds out the first, and the back ends assume none of the rest.
+    # A promise that each element's result needs only that element, and that no cast or shift is
+    # out of range. Without it, a trace finds out the first, and the kernel guards the rest.
     elementwise: ClassVar[bool] = False
 
     declared: ClassVar[list[type["Rule"]]] = []

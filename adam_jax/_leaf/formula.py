@@ -79,7 +79,8 @@ def _over_positive(x: Any, y: Any) -> Any:
 class Formula:
     """The `results` of a step from its `inputs`: the scalars, own, the position and the leaf.
 
-    It is for a program that `is_trusted`: those have no branches, loops or constant arrays.
+    It is for a program that `is_built_in`. Those have no branches, loops or constant arrays, and
+    with coarse moments they divide only by positive numbers.
     """
 
     def __init__(self, signature: Signature, by_roots: bool = False) -> None:

@@ -87,6 +87,11 @@ class Program:
         return self.rule.elementwise and self.storage.elementwise
 
     @property
+    def is_built_in(self) -> bool:
+        """Whether the library wrote both, and so knows all that they compute."""
+        return all(type(x).__module__.startswith("adam_jax.") for x in (self.rule, self.storage))
+
+    @property
     def reads_weight(self) -> bool:
         return self.decays or self.trust or self.rule.reads_weight
 

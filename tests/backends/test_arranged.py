@@ -14,8 +14,10 @@ from kernels import assert_same_step, stepping
 from support import bf16, noise
 
 import adam_jax
+from adam_jax import extend
 from adam_jax._backends import dispatch, gpu, lean, xla
 from adam_jax._engine import groups
+from adam_jax._rules.adam import Adam
 
 f32, f16 = np.float32, np.float16
 # Small leaves that fill one bundle and begin another, and two large ones.
@@ -92,6 +94,17 @@ def test_the_gpus_rows_and_bundles(compare, monkeypatch, how):
 def test_the_gpus_aliases_where_there_is_no_map(compare, name, dtype):
     text = compare(gpu.Gpu(), make(name), dtype, shapes=SHAPES[:4])
     assert "optimization_barrier" in text and "stablehlo.map" not in text
+
+
+def test_a_rule_of_a_users_is_not_rearranged(compare):
+    class Signed(Adam):
+        def direction(self, k, g, old, new, weight):
+            return jnp.ldexp(super().direction(k, g, old, new, weight), 1) / jnp.where(g < 0, -2, 2)
+
+    tx = extend.optimizer(
+        Signed(), 0.01, storage="packed", b1=0.9, b2=0.999, eps=1e-8, eps_root=0.0
+    )
+    assert "stablehlo.map" not in compare(gpu.Gpu(), tx, bf16, shapes=SHAPES[:1])
 
 
 def test_the_gpus_step_under_vmap(compare, monkeypatch):

@@ -119,6 +119,41 @@ def test_equal_types_that_are_spread_unlike_are_not_guessed_at():
     assert not COLLECTIVE.search(jax.jit(twice).lower(w, w, state).compile().as_text())
 
 
+def test_a_state_that_lies_unlike_the_weights_moves_neither():
+    mesh = make_mesh((4,), ("x",), (AxisType.Auto,))
+    w = jax.device_put(W[1], NamedSharding(mesh, P("x")))
+    state = jax.device_put(TX.init(W[1]), NamedSharding(mesh, P()))
+    compiled = jax.jit(stepping(TX)).lower(w, w, state).compile()
+    assert not COLLECTIVE.search(compiled.as_text())
+    assert compiled(w, w, state)[0].sharding.is_equivalent_to(w.sharding, 3)
+
+
+@pytest.mark.parametrize("rows", [8, 7])
+def test_a_constraint_counts_for_more_than_the_arguments(rows):
+    mesh, tx = make_mesh((4,), ("x",), (AxisType.Auto,)), adam_jax.adamw(backend="kernel")
+
+    def train(w):
+        w = jax.lax.with_sharding_constraint(w, NamedSharding(mesh, P("x")))
+        step = stepping(tx)
+        first = step(w, w, tx.init(w))
+        return jax.lax.fori_loop(0, 2, lambda _, x: step(x[0], x[0], x[1]), first)[0].max(0)
+
+    w = jax.device_put(noise(rows, 600), NamedSharding(mesh, P()))
+    assert "all-gather" not in jax.jit(train).lower(w).compile().as_text()
+
+
+@pytest.mark.parametrize("backend", ["auto", "xla"])
+@pytest.mark.parametrize("storage", ["float", "packed"])
+def test_what_instances_share_stays_shared(storage, backend):
+    tx, w = adam_jax.adamw(storage=storage, backend=backend), noise(3, 600)
+    state, step = tx.init([w[0], w[1]]), stepping(tx)
+    want = step([w[0], w[1]], [w[1], w[1]], state)
+    got = jax.vmap(step, ([0, 0], None, None), (0, None))([w, w], [w[1], w[1]], state)
+    assert_same((got[0][0][0], got[1]), (want[0][0], want[1]))
+    got = jax.vmap(lambda g: step([w[0], w[1]], [g, w[1]], state)[0], out_axes=[0, None])(w)
+    assert_same([got[0][1], got[1]], want[0])
+
+
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_in_shard_map(check_vma):
     def step(w, g):

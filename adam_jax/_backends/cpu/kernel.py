@@ -148,9 +148,9 @@ def _lower(ctx: Any, *operands: Any, tree: Any, signature: Signature, site: Site
         run = functools.partial(local, jax.tree.unflatten(structure, arrays[len(operands) :]))
         if site.is_local:
             return jax.tree.leaves(run(group))
-        # The work is done where the moments are.
-        sought = (jax.tree.leaves((x.stored, x.weight, x.grad)) for x in values.leaves)
-        spreads = surroundings.spreads(ctx.module_context.module, sought)
+        spreads = surroundings.spreads(
+            ctx.module_context.module, map(jax.tree.leaves, values.leaves)
+        )
         return jax.tree.leaves(shards.run(run, signature, spreads, group))
 
     context = dataclasses.replace(

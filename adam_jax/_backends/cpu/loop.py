@@ -58,7 +58,7 @@ def source(signature: Signature) -> str:
     """
     program, whole, scalars, own, leaf = signature
     jaxpr, out = signature.trace(), Emitter(guarded=not program.is_trusted)
-    if program.is_trusted:
+    if program.is_built_in:
         jaxpr = jax.make_jaxpr(Formula(signature))(*(np.zeros((), x.dtype) for x in jaxpr.in_avals))
     tables, arrays, written = map(jax.tree.leaves, (own, leaf, signature.results(leaf)))
     u32, mask_type = np.dtype(np.uint32), vector(np.dtype(bool))

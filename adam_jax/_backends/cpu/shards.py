@@ -34,6 +34,10 @@ def run(
     if None in layouts or len(layouts) > 1:
         raise UnsupportedError("leaves that are spread in unknown ways, or over several meshes")
     ((mesh, batch),) = layouts
+    for leaf, spread in zip(group.leaves, spreads, strict=True):
+        parts = (math.prod(mesh.shape[name] for name in names or ()) for names in spread.spec)
+        if any(size % n for size, n in zip(leaf.grad.shape, parts, strict=True)):
+            raise UnsupportedError("a leaf whose parts differ in size")
     wholes = [leaf.grad.shape[group.axes :] for leaf in group.leaves]
 
     def on_device(part: Group) -> list[Any]:
