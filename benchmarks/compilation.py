@@ -136,7 +136,8 @@ def _growth(names: list[str], cards: int, counts: tuple[int, ...]) -> None:
 
 def cpu_growth(weights: float) -> None:
     """Time and peak memory with many leaves, each in a new process."""
-    _growth(["optax", "step auto", "step xla"], 0, (1000, 10_000))
+    _growth(["optax", "step auto", "step xla"], 0, (1000, 4000))
+    _growth(["step auto"], 0, (10_000,))
 
 
 def h100_growth(weights: float) -> None:

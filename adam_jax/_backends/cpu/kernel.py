@@ -24,7 +24,6 @@ from adam_jax._weights.formats import Stochastic
 _SMALLEST = 512
 # Under vmap, the loop starts anew for each instance of a leaf. This is the least mean size.
 _SHORTEST = 128
-_IS_JAX_0_10 = jax.__version_info__ < (0, 11)
 
 
 def _only_advances(group: Group) -> bool:
@@ -63,7 +62,7 @@ def _slows_the_model(group: Group, site: Site) -> bool:
     they lie in one allocation, they compete for a few lines of the cache. Beside its own float32
     loops, XLA happens to put some in other allocations.
     """
-    if not _IS_JAX_0_10 or group.own:
+    if jax.__version_info__ >= (0, 11) or group.own:
         return False
     rows = ((x.size, x.shape[-1], x.dtype.itemsize) for x in site.products() if x.ndim)
     return any(size >= 512 * width and width * each % 4096 == 0 for size, width, each in rows)
@@ -103,8 +102,7 @@ class Kernel:
         if site and _slows_the_model(group, site):
             return False
         # In a loop, a few float32 leaves stay in the cache, where two passes gain nothing.
-        largest = WEIGHTS_PER_CALL if _IS_JAX_0_10 else 1 << 15  # as measured
-        small = len(sizes) <= LEAVES_PER_CALL and max(sizes) < largest and not group.own
+        small = len(sizes) <= LEAVES_PER_CALL and max(sizes) < WEIGHTS_PER_CALL and not group.own
         return not (site and small and not site.is_outermost and _only_advances(group))
 
     def run(self, group: Group, site: Site) -> list[Leaf]:
