@@ -1,13 +1,18 @@
 PYTHON ?= python3
 VENV ?= .venv
+PYTEST = $(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-torch test-h100 lint
+.PHONY: demo test test-torch test-demos test-h100 lint
 
 demo: $(VENV)/has-demo
 	$(VENV)/bin/python -m examples.digits
 
 test: $(VENV)/has-test
-	$(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(PYTEST_ARGS)
+	$(PYTEST) --ignore tests/demos $(PYTEST_ARGS)
+
+# The notebooks, the examples and the accelerator's benchmark.
+test-demos: $(VENV)/has-test
+	$(PYTEST) tests/demos
 
 # The same tests, where the comparisons with PyTorch cannot be skipped.
 test-torch: $(VENV)/has-test

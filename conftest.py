@@ -1,6 +1,5 @@
 """Settings for the tests and the docstring examples."""
 
-import gc
 import importlib
 import os
 from collections.abc import Iterator
@@ -17,9 +16,8 @@ import adam_jax
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
-# Most of their time is spent in compiling, which is quicker without these.
+# Most of their time is spent in compiling, which is quicker without tracebacks.
 jax.config.update("jax_traceback_in_locations_limit", 0)
-gc.set_threshold(100_000)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

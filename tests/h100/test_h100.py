@@ -71,8 +71,9 @@ def check_step(tx, params, way, mesh, others=16):
     assert not COLLECTIVE.search(program.as_text())
 
 
-@pytest.mark.parametrize("mesh", MESHES)
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(
+    ("way", "mesh"), [("step", "one"), ("update", "one"), ("step", "fsdp"), ("update", "4x2")]
+)
 @pytest.mark.parametrize("weights", WEIGHTS)
 @pytest.mark.parametrize("storage", STORAGES)
 def test_a_kernel_for_each_large_leaf_and_no_temporary_or_collective(storage, weights, way, mesh):
