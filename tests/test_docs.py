@@ -17,6 +17,8 @@ def blocks(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
 
 
+# Orbax still uses a name that JAX 0.12 has deprecated.
+@pytest.mark.filterwarnings("ignore:jax.sharding.SingleDeviceSharding::orbax")
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
