@@ -38,6 +38,10 @@ def stepping(tx):
     return functools.partial(adam_jax.step, tx)
 
 
+def updating(tx):
+    return lambda params, grads, state: tx.update(grads, state, params)
+
+
 def _wide(x):
     return np.asarray(x).astype(complex if x.dtype.kind == "c" else float)
 

@@ -7,6 +7,7 @@ hyperparameters, so tests keep to a few shapes and put their cases side by side 
 import functools
 import inspect
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ import reference
 import adam_jax
 
 bf16 = jnp.bfloat16
+COLLECTIVE = re.compile("all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter")
 OPTIMIZERS = tuple(reference.DEFAULTS)
 # The rest only add weight decay to one of these.
 RULES = tuple(name for name in OPTIMIZERS if not name.endswith("w"))

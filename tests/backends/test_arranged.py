@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from kernels import assert_same_step, stepping
+from kernels import assert_same_step, stepping, updating
 from support import bf16, noise
 
 import adam_jax
@@ -38,10 +38,6 @@ def tree(seed, dtype, shapes):
         leaves[0][..., : len(EXTREMES)] = EXTREMES
     with np.errstate(over="ignore"):
         return [np.asarray(x).astype(dtype) for x in leaves]
-
-
-def updating(tx):
-    return lambda params, grads, state: tx.update(grads, state, params)
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from kernels import KERNEL_MARKS, assert_same, assert_same_step, stepping
+from kernels import KERNEL_MARKS, assert_same, assert_same_step, stepping, updating
 
 import adam_jax
 from adam_jax._backends.cpu import handler
@@ -33,10 +33,6 @@ def tree(seed, dtype=f32, shapes=SHAPES, extremes=False):
         leaves[3][: len(EXTREMES)] = EXTREMES
     with np.errstate(over="ignore"):
         return [jnp.asarray(x.astype(dtype)) for x in leaves]
-
-
-def updating(tx):
-    return lambda params, grads, state: tx.update(grads, state, params)
 
 
 CASES = [

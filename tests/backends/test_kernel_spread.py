@@ -1,7 +1,6 @@
 """The kernel under vmap and on several devices: the bits of one instance on one device."""
 
 import itertools
-import re
 
 import jax
 import jax.numpy as jnp
@@ -9,22 +8,17 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from kernels import KERNEL_MARKS, assert_same, stepping
-from support import assert_same_bits, bf16, make_mesh, noise
+from kernels import KERNEL_MARKS, assert_same, stepping, updating
+from support import COLLECTIVE, assert_same_bits, bf16, make_mesh, noise
 
 import adam_jax
 from adam_jax._backends.cpu import tasks
 
 pytestmark = KERNEL_MARKS
 
-COLLECTIVE = re.compile("all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter")
 TX = adam_jax.adamw(0.01, storage="packed")
 SHAPES = (4, 10, 200), (8, 4, 4100)
 W, G = ([noise(*shape, seed=seed).astype(bf16) for shape in SHAPES] for seed in (0, 1))
-
-
-def updating(tx):
-    return lambda w, g, state: tx.update(g, state, w)
 
 
 def twice(w, g, state):

@@ -1,7 +1,6 @@
 """Four devices, and two processes: the state follows its weight, and nothing is sent."""
 
 import pickle
-import re
 import socket
 import subprocess
 import sys
@@ -15,6 +14,7 @@ import two_processes
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from support import (
+    COLLECTIVE,
     RULES,
     STORAGES,
     UNPACKABLE,
@@ -28,7 +28,6 @@ from support import (
 
 import adam_jax
 
-COLLECTIVE = re.compile("all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter")
 W, G = noise(8, 16).astype(bf16), noise(8, 16, seed=1).astype(bf16)
 SETTINGS = {
     "float": {},

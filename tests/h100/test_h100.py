@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
+from support import COLLECTIVE
 
 import adam_jax
 from benchmarks import contenders, llama
@@ -19,7 +20,6 @@ pytestmark = pytest.mark.skipif(
     importlib.util.find_spec("jax_cuda13_plugin") is None, reason="run make test-h100"
 )
 
-COLLECTIVE = re.compile("all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter")
 KERNEL = re.compile(r"= (.*?) (?:fusion|copy|copy-start|custom-call)\(")
 LARGE = 1 << 16
 STORAGES = {
