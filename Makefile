@@ -1,30 +1,36 @@
 PYTHON ?= python3
 VENV ?= .venv
+PIP = $(VENV)/bin/python -m pip install -q --no-compile
 PYTEST = $(VENV)/bin/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-torch test-demos test-h100 lint
+.PHONY: demo test test-slow test-torch test-demos test-h100 lint
 
 demo: $(VENV)/has-demo
 	$(VENV)/bin/python -m examples.digits
 
 test: $(VENV)/has-test
-	$(PYTEST) --ignore tests/demos $(PYTEST_ARGS)
+	$(PYTEST) --ignore tests/demos -m "not slow" $(PYTEST_ARGS)
+
+# The long sweeps, and the laboratory.
+test-slow: $(VENV)/has-test
+	$(PYTEST) --ignore tests/demos -m slow
 
 # The notebooks, the examples and the accelerator's benchmark.
 test-demos: $(VENV)/has-test
 	$(PYTEST) tests/demos
 
-# The same tests, where the comparisons with PyTorch cannot be skipped.
+# The tests that need PyTorch or Flax NNX, and those that depend most on the version of XLA.
 test-torch: $(VENV)/has-test
-	$(VENV)/bin/python -m pip install -q torch==2.13.0
-	$(MAKE) test PYTEST_ARGS=--require-torch
+	$(PIP) torch==2.13.0
+	$(PYTEST) --ignore tests/demos --require-torch \
+		-k "torch or nnx or frameworks or test_docs or backends or streams or test_rows or test_hyperparams"
 
 # Compiles for an H100 without one. This needs Python 3.12 or later, and downloads 1.4 GB.
 H100_VENV ?= .venv-h100
 test-h100:
 	$(MAKE) $(H100_VENV)/has-h100 VENV=$(H100_VENV)
 	$(H100_VENV)/bin/python -c "import jax_cuda13_plugin"
-	JAX_PLATFORMS=cpu $(H100_VENV)/bin/python -m pytest -q -n auto --maxprocesses 4 tests/h100
+	JAX_PLATFORMS=cpu $(H100_VENV)/bin/python -m pytest -q -n auto --maxprocesses 4 tests/h100 $(PYTEST_ARGS)
 
 lint: $(VENV)/has-test
 	$(VENV)/bin/ruff check .
@@ -35,5 +41,5 @@ $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/has-%: pyproject.toml | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install -q -e ".[$*]"
+	$(PIP) -e ".[$*]"
 	touch $@

@@ -26,6 +26,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "cpu: runs on the CPU, even beside an accelerator")
+    config.addinivalue_line("markers", "slow: a long sweep, for make test-slow")
     if config.getoption("--require-torch"):
         try:
             importlib.import_module("torch")

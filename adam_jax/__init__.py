@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from adam_jax import extend
 from adam_jax._backends.dispatch import which_backend
+from adam_jax._base.masks import mask
 from adam_jax._base.rows import Rows
-from adam_jax._engine.state import ScheduledState
+from adam_jax._engine.frozen import FrozenState
+from adam_jax._engine.state import GroupedState, ScheduledState
 from adam_jax._rules.adabelief import adabelief, scale_by_belief
 from adam_jax._rules.adam import adam, adamw, lamb, nadam, nadamw, scale_by_adam
 from adam_jax._rules.adamax import adamax, adamaxw, scale_by_adamax
@@ -29,33 +31,51 @@ from adam_jax._rules.rmsprop import rmsprop, scale_by_rms, scale_by_stddev
 from adam_jax._rules.schedule_free import schedule_free_adamw, schedule_free_eval_params
 from adam_jax._rules.yogi import scale_by_yogi, yogi
 from adam_jax._storage.packed.word import PackedAdamaxState, PackedAdoptState, PackedState
+from adam_jax._tools.cast import cast_weights
 from adam_jax._tools.convert.state import convert_state
+from adam_jax._tools.footprint import footprint
 from adam_jax._tools.inspect import learning_rate, moments, step_count
-from adam_jax._tools.masks import mask
 from adam_jax._tools.pytorch.export import to_pytorch
 from adam_jax._tools.pytorch.load import from_pytorch
+from adam_jax._tools.summary import summary
 from adam_jax._weights.formats import CompensationState
 from adam_jax._wrappers.accumulate import accumulate
-from adam_jax._wrappers.average import AverageState, average_weights, averaged_weights
+from adam_jax._wrappers.average import (
+    AverageState,
+    ScheduledAverageState,
+    average_weights,
+    averaged_weights,
+)
+from adam_jax._wrappers.clip import clip_by_global_norm
 from adam_jax._wrappers.inject import inject_hyperparams
+from adam_jax._wrappers.offload import offload
 from adam_jax._wrappers.round_weights import round_weights
+from adam_jax._wrappers.scale_loss import loss_scale, scale_loss
+from adam_jax._wrappers.scale_state import LossScaleState
 from adam_jax._wrappers.skip import SkipState, skip_bad_steps, skip_count
 from adam_jax._wrappers.stepping import chain, step
+from adam_jax._wrappers.value_and_step import value_and_step
 from adam_jax.half_life import b2_from_half_life, rescale_b2
 
 if TYPE_CHECKING:
     from adam_jax import lab as lab
+    from adam_jax import linen as linen
+    from adam_jax import nnx as nnx
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "AverageState",
     "CompensationState",
     "CountState",
+    "FrozenState",
+    "GroupedState",
+    "LossScaleState",
     "PackedAdamaxState",
     "PackedAdoptState",
     "PackedState",
     "Rows",
+    "ScheduledAverageState",
     "ScheduledState",
     "SkipState",
     "accumulate",
@@ -73,18 +93,23 @@ __all__ = [
     "average_weights",
     "averaged_weights",
     "b2_from_half_life",
+    "cast_weights",
     "chain",
+    "clip_by_global_norm",
     "convert_state",
     "extend",
+    "footprint",
     "from_pytorch",
     "inject_hyperparams",
     "inverse_sqrt_schedule",
     "lamb",
     "learning_rate",
+    "loss_scale",
     "mask",
     "moments",
     "nadam",
     "nadamw",
+    "offload",
     "radam",
     "rescale_b2",
     "rmsprop",
@@ -101,13 +126,16 @@ __all__ = [
     "scale_by_stddev",
     "scale_by_step_size",
     "scale_by_yogi",
+    "scale_loss",
     "schedule_free_adamw",
     "schedule_free_eval_params",
     "skip_bad_steps",
     "skip_count",
     "step",
     "step_count",
+    "summary",
     "to_pytorch",
+    "value_and_step",
     "which_backend",
     "yogi",
 ]
@@ -122,7 +150,7 @@ extend.SlotState.__module__ = extend.__name__
 
 
 def __getattr__(name: str) -> Any:
-    # Training does not need the laboratory, so it loads on first use.
-    if name == "lab":
-        return importlib.import_module("adam_jax.lab")
+    # Training needs neither the laboratory nor Flax, so these load on first use.
+    if name in ("lab", "linen", "nnx"):
+        return importlib.import_module(f"adam_jax.{name}")
     raise AttributeError(f"module 'adam_jax' has no attribute {name!r}")

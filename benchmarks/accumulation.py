@@ -14,11 +14,11 @@ from benchmarks.harness import race
 EVERY, LEAVES, SHAPE = 8, 16, (1024, 1024)
 
 
-def stepper(tx: Any, grads: Any) -> tuple[Callable[[], Any], int]:
+def stepper(tx: Any, grads: Any, **extra: Any) -> tuple[Callable[[], Any], int]:
     """Returns a function that takes one whole step, and the bytes of its temporaries."""
     params = jax.tree.map(jnp.ones_like, grads)
     state = tx.init(params)
-    step = jax.jit(functools.partial(adam_jax.step, tx), donate_argnums=(0, 2))
+    step = jax.jit(functools.partial(adam_jax.step, tx, **extra), donate_argnums=(0, 2))
     step = step.lower(params, grads, state).compile()
 
     def call() -> Any:
@@ -33,10 +33,15 @@ def stepper(tx: Any, grads: Any) -> tuple[Callable[[], Any], int]:
 def main() -> None:
     grads = [jax.random.normal(key, SHAPE) for key in jax.random.split(jax.random.key(0), LEAVES)]
     ours, theirs, clip = adam_jax.adamw(1e-3), optax.adamw(1e-3), optax.clip_by_global_norm(1.0)
+    clipped = adam_jax.chain(adam_jax.clip_by_global_norm(1.0), ours)
     pairs = {
         "AdamW": (adam_jax.accumulate(ours, EVERY), optax.MultiSteps(theirs, EVERY)),
+        "AdamW, weighted, bfloat16 mean": (
+            adam_jax.accumulate(ours, EVERY, weighted=True, dtype="bfloat16"),
+            optax.MultiSteps(theirs, EVERY),
+        ),
         "clipping and AdamW": (
-            adam_jax.accumulate(adam_jax.chain(clip, ours), EVERY),
+            adam_jax.accumulate(clipped, EVERY),
             optax.MultiSteps(optax.chain(clip, theirs), EVERY),
         ),
         "AdamW, skipping bad micro-batches": (
@@ -49,7 +54,9 @@ def main() -> None:
         f"{size // 4} float32 weights, jax {jax.__version__}; temporaries in sizes of the weights"
     )
     for name, pair in pairs.items():
-        (call, temporaries), (peer, peer_temporaries) = (stepper(tx, grads) for tx in pair)
+        extra = {"weight": jnp.float32(3)} if "weighted" in name else {}
+        call, temporaries = stepper(pair[0], grads, **extra)
+        peer, peer_temporaries = stepper(pair[1], grads)
         times = race({"ours": call, "peer": peer}, rounds=5)
         print(
             f"{name:34} {times['ours'] * 1e3:4.0f} ms against {times['peer'] * 1e3:4.0f} ms, "

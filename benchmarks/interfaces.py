@@ -20,11 +20,11 @@ Race = tuple[str, dict[str, Callable]]
 PEER, OURS = optax.adamw(1e-3), adam_jax.adamw()
 
 
-def _three(make: Callable, peer: Any = PEER, ours: Any = OURS) -> dict[str, Callable]:
+def _three(make: Callable) -> dict[str, Callable]:
     return {
-        "optax": make(peer, c.update_and_apply),
-        "step": make(ours, adam_jax.step),
-        "update": make(ours, c.update_and_apply),
+        "optax": make(PEER, c.update_and_apply),
+        "step": make(OURS, adam_jax.step),
+        "update": make(OURS, c.update_and_apply),
     }
 
 
@@ -36,18 +36,15 @@ def _kept(shapes: c.Shapes, tx: Any, how: Callable) -> Callable:
     return c.stepper(jax.jit(functools.partial(how, tx)), tx.init, shapes)
 
 
-def _donated(shapes: c.Shapes, tx: Any, how: Callable) -> Callable:
-    return c.stepper(c.donated(tx, how), tx.init, shapes)
-
-
-def _mapped(runs: int, shapes: c.Shapes, tx: Any, how: Callable) -> Callable:
+def mapped(runs: int, shapes: c.Shapes, tx: Any, how: Callable) -> Callable:
     step = jax.jit(jax.vmap(functools.partial(how, tx)), donate_argnums=(0, 2))
     return c.stepper(step, jax.vmap(tx.init), {name: (runs, *s) for name, s in shapes.items()})
 
 
-def _flax(width: int, tx: Any) -> Callable:
+def flax(width: int, tx: Any, steps: bool = False) -> Callable:
     net, x = linen.Sequential([linen.Dense(width) for _ in range(4)]), jnp.ones((16, width))
-    state = TrainState.create(apply_fn=net.apply, params=net.init(jax.random.key(0), x), tx=tx)
+    kind = adam_jax.linen.TrainState if steps else TrainState
+    state = kind.create(apply_fn=net.apply, params=net.init(jax.random.key(0), x), tx=tx)
 
     @functools.partial(jax.jit, donate_argnums=0)
     def train(state: TrainState) -> TrainState:
@@ -62,13 +59,15 @@ def _flax(width: int, tx: Any) -> Callable:
     return call
 
 
-def _equinox(width: int, tx: Any) -> Callable:
+def equinox(width: int, tx: Any, steps: bool = False) -> Callable:
     net, x = eqx.nn.MLP(width, width, width, 3, key=jax.random.key(0)), jnp.ones((16, width))
     state = tx.init(eqx.filter(net, eqx.is_array))
 
     @eqx.filter_jit(donate="all")
     def train(net: Any, state: Any) -> Any:
         grads = eqx.filter_grad(lambda net: jnp.mean(jax.vmap(net)(x) ** 2))(net)
+        if steps:
+            return adam_jax.step(tx, net, grads, state)
         updates, state = tx.update(grads, state, eqx.filter(net, eqx.is_array))
         return eqx.apply_updates(net, updates), state
 
@@ -101,13 +100,9 @@ def races() -> Iterator[Race]:
         yield f"{tree}, jit, not donated", _three(functools.partial(_kept, shapes))
     sweeps = {"8M weights": (4, trees["8M weights"]), "MLP": (256, c.MLP)}
     for tree, (runs, shapes) in (sweeps | {"5k weights": (4096, c.mlp(8, 64, 64, 4))}).items():
-        yield f"{tree}, vmap of {runs}", _four(functools.partial(_mapped, runs, shapes))
-    clip = optax.clip_by_global_norm(1.0)
-    for tree, shapes in trees.items():
-        chains = optax.chain(clip, PEER), adam_jax.chain(clip, OURS)
-        yield f"{tree}, clipped", _three(functools.partial(_donated, shapes), *chains)
+        yield f"{tree}, vmap of {runs}", _four(functools.partial(mapped, runs, shapes))
     for (name, make), width in itertools.product(
-        [("Flax", _flax), ("Equinox", _equinox)], (96, 1400)
+        [("Flax", flax), ("Equinox", equinox)], (96, 1400)
     ):
         yield (
             f"{name} MLP {width} wide, whole step",

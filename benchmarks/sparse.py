@@ -25,7 +25,7 @@ def batches(height: int) -> list[tuple[np.ndarray, np.ndarray]]:
     return [(rng.integers(height, size=TOUCHED), values) for _ in range(256)]
 
 
-def stepper(tx: Any, table: jax.Array, grads: list[Any]) -> Callable[[], Any]:
+def stepper(tx: Any, table: Any, grads: list[Any]) -> Callable[[], Any]:
     step = jax.jit(functools.partial(adam_jax.step, tx), donate_argnums=(0, 2))
     state, coming = tx.init(table), itertools.cycle(grads)
 
@@ -40,6 +40,14 @@ def stepper(tx: Any, table: jax.Array, grads: list[Any]) -> Callable[[], Any]:
 def ours(height: int, dtype: Any = jnp.float32, **options: Any) -> Callable[[], Any]:
     grads = [adam_jax.Rows(jnp.asarray(i), jnp.asarray(x, dtype)) for i, x in batches(height)]
     return stepper(adam_jax.adam(**options), jnp.ones((height, WIDTH), dtype), grads)
+
+
+def accumulated(height: int, **options: Any) -> Callable[[], Any]:
+    """Returns a call that runs a window of 4."""
+    grads = [[adam_jax.Rows(*map(jnp.asarray, batch))] for batch in batches(height)]
+    tx = adam_jax.accumulate(adam_jax.adam(), 4, **options)
+    call = stepper(tx, [jnp.ones((height, WIDTH))], grads)
+    return lambda: [call() for _ in range(4)][-1]
 
 
 def dense(height: int) -> Callable[[], Any]:
@@ -74,6 +82,8 @@ def main(height: int = 1_000_000) -> None:
         "Rows, a tenth of the table": ours(height // 10),
         "Rows, packed": ours(height, storage="packed"),
         "Rows, packed, bfloat16 table": ours(height, jnp.bfloat16, storage="packed"),
+        "4 accumulated, in a list": accumulated(height, rows={"0": TOUCHED}),
+        "4 accumulated, in a mean": accumulated(height),
         "optax.adam, dense": dense(height),
     }
     if importlib.util.find_spec("torch"):

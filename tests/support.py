@@ -12,6 +12,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import reference
 
@@ -89,3 +90,23 @@ def assert_same_bits(got, want):
         a, b, where = np.asarray(a), np.asarray(b), jax.tree_util.keystr(path)
         assert (a.dtype, a.shape) == (b.dtype, b.shape), where
         assert a.tobytes() == b.tobytes(), f"{where}: {np.sum(a != b)} of {a.size} differ"
+
+
+def gradients(params, steps, seed=0):
+    """Returns a stack of gradients, with a mean, whose values do not depend on a leaf's place."""
+    return jax.tree.map(
+        lambda x: (0.5 + noise(steps, *x.shape, seed=[seed, x.size])).astype(x.dtype), params
+    )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 4), compiler_options=QUICK)
+def trained(tx, params, grads, state=None, by_update=False):
+    """Returns the weights and the state after a stack of gradients."""
+
+    def take(carry, g):
+        if not by_update:
+            return adam_jax.step(tx, carry[0], g, carry[1]), None
+        updates, state = tx.update(g, carry[1], carry[0])
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    return jax.lax.scan(take, (params, tx.init(params) if state is None else state), grads)[0]

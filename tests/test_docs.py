@@ -20,6 +20,7 @@ def blocks(page):
 # Orbax still uses a name that JAX 0.12 has deprecated.
 @pytest.mark.filterwarnings("ignore:jax.sharding.SingleDeviceSharding::orbax")
 @pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+@pytest.mark.slow
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     module = types.ModuleType("snippet")
@@ -27,6 +28,8 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     for block in blocks(page):
         if re.search(r"^import torch", block, re.M):
             pytest.importorskip("torch")
+        if re.search(r"^from flax import nnx", block, re.M):
+            pytest.importorskip("flax.nnx", exc_type=ImportError)
         exec(compile(block, str(page), "exec"), vars(module))
 
 

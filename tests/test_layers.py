@@ -12,8 +12,9 @@ import adam_jax
 PACKAGE = Path(adam_jax.__file__).parent
 # A layer imports only from itself and from those before it.
 LAYERS = [
-    *("_numerics", "_base", "_storage", "_weights", "_leaf", "_backends", "_engine"),
-    *("_rules", "_wrappers", "_tools", "half_life", "extend", "__init__", "lab"),
+    *("_numerics", "_base", "_storage", "_weights", "_leaf", "_backends", "_streams"),
+    *("_engine", "_rules", "_wrappers", "_tools", "half_life", "extend", "__init__"),
+    *("lab", "linen", "nnx"),
 ]
 MODULES = {
     ".".join(("adam_jax", *path.relative_to(PACKAGE).with_suffix("").parts)): path

@@ -5,32 +5,43 @@ leaf gets its numbers in a row of its own. Equal leaves then also have equal ker
 builds only once.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.custom_batching import custom_vmap
 
 from adam_jax._backends import mapped, prepared
-from adam_jax._backends.bundles import LEAVES_PER_LOOP, bundles, chunks
+from adam_jax._backends.bundles import LEAVES_PER_LOOP, bundles, rows_apart
 from adam_jax._backends.interface import Site, platform_obstacle
 from adam_jax._leaf.formula import Formula, formula_of
 from adam_jax._leaf.probe import Signature
 from adam_jax._leaf.records import Group, Leaf, Own, Program
 from adam_jax._leaf.step import Step
-from adam_jax._numerics.noise import element_index
+from adam_jax._numerics.noise import Seeds, element_index
 
 _T = TypeVar("_T")
-_ROWS_PER_KERNEL = 90  # XLA's limit is 96 operands and results.
 
 
+@custom_vmap
 def _position(like: Array) -> Array:
     # From an index for each axis, XLA would keep a vector of row numbers for all leaves to share.
     if like.size >= 2**31:
         return element_index(like)
     return lax.iota(np.uint32, like.size).reshape(like.shape)
+
+
+@_position.def_vmap
+def _positions(instances: int, batched: list[bool], like: Array) -> tuple[Array, bool]:
+    # It would keep one instance's positions too.
+    if like.size >= 2**31:
+        return jax.vmap(element_index)(like), True
+    return _position(like) % np.uint32(max(like.size // instances, 1)), True
 
 
 # Each is traced once for each shape, not once for each leaf.
@@ -54,6 +65,19 @@ def _is_tiny(group: Group) -> bool:
     return len(group.leaves) <= 24 and sum(leaf.grad.size for leaf in group.leaves) < 1 << 22
 
 
+def _has_arrays_of_scalars(group: Group) -> bool:
+    return group.axes > 0 and not _is_tiny(group)
+
+
+def _with_own_scalars(group: Group) -> Group:
+    """Gives each leaf a copy of its instances' scalars, which would otherwise join the kernels."""
+    zeros = jnp.zeros((*group.scalars.shape[:-1], max(group.ids) + 1), np.uint32)
+    own = group.own or Own(Seeds(zeros, zeros), (), ())
+    rest = jnp.moveaxis(group.scalars[..., None], -2, 0)[len(own.scalars) :]
+    copies = (jnp.broadcast_to(x, own.seeds.stride.shape) for x in rest)
+    return dataclasses.replace(group, own=own._replace(scalars=(*own.scalars, *copies)))
+
+
 def _bundles(group: Group, site: Site | None) -> list[Sequence[int]]:
     # Below 2^16 weights, starting a kernel takes longer than running it. But one that waits for
     # the gradients of several layers would keep their activations in memory.
@@ -63,16 +87,6 @@ def _bundles(group: Group, site: Site | None) -> list[Sequence[int]]:
 def _alias(arrays: _T, number: int) -> _T:
     """Returns the same memory as other arrays. The number keeps two aliases apart."""
     return lax.optimization_barrier((arrays, np.uint32(number)))[0]
-
-
-def _rows(table: Array, wanted: list[list[int]]) -> list[Array]:
-    """Returns these rows for each bundle, as arrays that XLA cannot trace back to the table."""
-    rows = []
-    for some in chunks(wanted, _ROWS_PER_KERNEL // len(wanted[0])):
-        # XLA merges the kernels that pick rows by these, but not plain slices of the table.
-        alias, ids = lax.optimization_barrier((table, np.array(some, np.uint32)))
-        rows += lax.optimization_barrier([alias.at[x].get(mode="promise_in_bounds") for x in ids])
-    return rows
 
 
 def _run_formula(site: Site, group: Group) -> dict[int, Leaf]:
@@ -89,7 +103,7 @@ def _run_formula(site: Site, group: Group) -> dict[int, Leaf]:
     for height in 1, LEAVES_PER_LOOP:
         alike = [places for places in found if (len(places) > 1) == (height > 1)]
         wanted = [[group.ids[i] for i in np.resize(places, height)] for places in alike]
-        for places, rows in zip(alike, _rows(table, wanted) if alike else (), strict=True):
+        for places, rows in zip(alike, rows_apart(table, wanted) if alike else (), strict=True):
             for k, i in enumerate(places):
                 results[i] = step(k, scalars, rows, group.leaves[i])
     return results
@@ -116,8 +130,10 @@ class Gpu:
     def pays(self, group: Group, site: Site | None) -> bool:
         if self.obstacle(group, site):
             return False
-        return bool(group.own) or len(_bundles(group, site)) < len(group.leaves)
+        shares_arrays = bool(group.own) or _has_arrays_of_scalars(group)
+        return shares_arrays or len(_bundles(group, site)) < len(group.leaves)
 
     def run(self, group: Group, site: Site) -> list[Leaf]:
+        group = _with_own_scalars(group) if _has_arrays_of_scalars(group) else group
         run = _run_formula if prepared.suits(group) else _run_plain
         return group.each_instance(lambda one: [x for _, x in sorted(run(site, one).items())])

@@ -8,7 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from adam_jax._base import names
 from adam_jax._base.types import Tree
+from adam_jax._numerics.arrays import is_trained
 
 RESTORE = (
     "Do not cast, scale or average this part of a state. Restore it as init shapes it, or do the "
@@ -37,6 +39,26 @@ def part_of(state: Tree, cls: type, wrapper: str) -> Any:
     """Returns the one ``cls`` in ``state``, which the function named ``wrapper`` keeps."""
     remedy = f"Wrap the optimizer in {wrapper}."
     return find_one(state, lambda x: isinstance(x, cls), cls.__name__, remedy)
+
+
+def check_belongs(field: str, tree: Tree, params: Tree) -> None:
+    """Checks a tree like the weights against ``params``, which may be a whole Flax NNX model."""
+    weights, kept, known = names.leaves(params), names.leaves(tree), dict(names.listed(tree))
+    gaps = tuple(f"{name}/" for name, x in known.items() if x is None)
+    new = [
+        n for n, x in weights.items() if is_trained(x) and n not in known and not n.startswith(gaps)
+    ]
+    if new and type(tree) is type(params):
+        raise ValueError(
+            f"The state's {field} has nothing for {new[0]}. Pass the weights that it belongs to."
+        )
+    for name, x in kept.items():
+        if name not in weights or np.shape(weights[name]) != np.shape(x):
+            found = f"has shape {np.shape(weights[name])}" if name in weights else "is missing"
+            raise ValueError(
+                f"The state's {field} has shape {np.shape(x)} for {names.shown(name)}, which in "
+                f"params {found}. Pass the weights that the state belongs to."
+            )
 
 
 def dtype_of(x: Any) -> jnp.dtype:

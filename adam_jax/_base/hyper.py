@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 
 from adam_jax._base.types import Scalar
 from adam_jax._numerics.tracing import is_traced
@@ -101,6 +102,17 @@ def scalar(name: str, value: Any) -> Any:
         remedy = _INJECTED if getattr(dtype, "kind", None) == "c" else "Pass a scalar."
         raise ValueError(f"{name} must be one real number, got {value!r}. {remedy}")
     return value
+
+
+def factors(name: str, value: Any) -> Any:
+    """Returns numbers that are not negative: one as a float, and several as a copy of them."""
+    if is_traced(value):
+        return value
+    given = np.array(value)
+    is_real = given.dtype.kind in "biu" or jnp.issubdtype(given.dtype, jnp.floating)
+    if not (is_real and np.all((given >= 0) & (given < np.inf))):
+        raise ValueError(f"{name}={value!r} is out of range. Pass finite values, at least 0.")
+    return given.astype(float) if given.ndim else float(given)
 
 
 def count(name: str, value: object) -> Any:

@@ -1,20 +1,22 @@
 """From a rule and the arguments that users pass to an Optax transformation."""
 
+import dataclasses
 import functools
 import inspect
 import typing
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, ParamSpec, TypedDict
 
 from jax.typing import DTypeLike
 
 from adam_jax._backends import dispatch
 from adam_jax._base import rule as rules
-from adam_jax._base.hyper import LEARNING_RATE, MOMENTUM, WEIGHT_DECAY, Hyper, choice
+from adam_jax._base.hyper import LEARNING_RATE, MOMENTUM, WEIGHT_DECAY, Hyper, choice, factors
 from adam_jax._base.numbers import Numbers
 from adam_jax._base.rule import Rule
 from adam_jax._base.types import Number, Scalar, Transformation, Tree
-from adam_jax._engine import watch
+from adam_jax._engine import clocks, watch
+from adam_jax._engine.groups import Groups, ParamGroup, listed
 from adam_jax._engine.optimizer import Optimizer
 from adam_jax._engine.settings import Recipe, Settings
 from adam_jax._engine.state import Link
@@ -25,6 +27,7 @@ from adam_jax._weights import FORMATS
 
 Rounding = Literal["stochastic", "compensated", "nearest"]
 Backend = Literal["auto", "kernel", "xla"]
+Counting = Literal["shared", "leaf", "row", "column"] | tuple[int, ...]
 _P = ParamSpec("_P")
 
 
@@ -35,6 +38,8 @@ class DirectionOptions(TypedDict, total=False):
     nu_dtype: DTypeLike | None
     storage: str
     backend: Backend
+    counts: Counting
+    groups: Groups | None
 
 
 class Options(DirectionOptions, total=False):
@@ -66,19 +71,16 @@ def rate(value: Number | None, hyper: Hyper = LEARNING_RATE) -> Number:
     return hyper.check(value)
 
 
-def build(
+def _recipe(
     rule: Rule,
-    links: tuple[Link, ...] = (),
     /,
     *,
     learning_rate: Number | None = None,
     weight_decay: Number | None = None,
-    mask: Tree = None,
     independent_decay: bool = False,
     trust_ratio: bool = False,
     trace_decay: Scalar | None = None,
     nesterov_trace: bool = False,
-    is_direction: bool = False,
     bias_correction: bool | Collection[str] = True,
     cautious: bool = False,
     mu_dtype: DTypeLike | None = None,
@@ -86,21 +88,18 @@ def build(
     storage: str = "float",
     rounding: Rounding = "stochastic",
     backend: Backend = "auto",
+    counts: Counting = "shared",
+    scaled_hyper: str | None = None,
     **hypers: Number,
-) -> Optimizer:
-    """Returns ``rule`` with a state of these ``links``. ``learning_rate`` has been checked."""
-    rules.check(rule)
+) -> tuple[Recipe, Settings]:
     values = _values(rule, hypers)
-    for hyper in rule.hypers:
-        watch.building.report(hyper)
     decay = None if weight_decay is None else WEIGHT_DECAY.check(weight_decay)
     momentum: Any = None if trace_decay is None else MOMENTUM.check(trace_decay)
     dtypes = checked_dtypes(mu_dtype, nu_dtype)
-    weights = FORMATS[choice("rounding", rounding, FORMATS)]
     program = Program(
         rule,
         STORAGES[choice("storage", storage, STORAGES)].bind(rule, values, dtypes),
-        weights,
+        FORMATS[choice("rounding", rounding, FORMATS)],
         decays=not (decay is None or (isinstance(decay, float) and decay == 0)),
         trust=trust_ratio,
         cautious=bool(cautious),
@@ -112,14 +111,81 @@ def build(
         for x in rule.hypers
         if x.corrected and (bias_correction if names is None else x.name in names)
     )
-    recipe = Recipe(program, corrected, bool(independent_decay), dispatch.checked(backend))
-    links += () if weights.residual_dtype is None else (Link.RESIDUAL,)
-    return Optimizer(
-        recipe, Settings(values, learning_rate, decay, momentum), links, mask, is_direction
+    recipe = Recipe(
+        program,
+        corrected,
+        bool(independent_decay),
+        dispatch.checked(backend),
+        tuple(name for name in corrected if callable(getattr(values, name))),
+        clocks.checked(counts),
+        scaled_hyper,
     )
+    return recipe, Settings(values, learning_rate, decay, momentum)
 
 
-_KEYWORDS = inspect.signature(build).parameters
+def _settable(rule: Rule, shared: dict[str, Any], is_direction: bool) -> list[str]:
+    names = ["frozen", "lr_scale", *(x.keyword for x in rule.hypers), "mu_dtype"]
+    names += ["bias_correction", *DirectionOptions.__annotations__]
+    if not is_direction:
+        names += ["learning_rate", "weight_decay", "independent_decay", "rounding"]
+    names += ["momentum"] if shared.get("trace_decay") is not None else []
+    return [name for name in names if name != "groups"]
+
+
+def _group(base: Recipe, shared: dict[str, Any], key: Any, given: Mapping[str, Any]) -> ParamGroup:
+    rule, own = base.program.rule, dict(given)
+    scale = own.pop("lr_scale", None)
+    if own.pop("frozen", False):
+        return ParamGroup(key, None, Settings(Numbers()))
+    if "momentum" in own:
+        own["trace_decay"] = MOMENTUM.check(own.pop("momentum"))
+    own |= {"learning_rate": rate(own["learning_rate"])} if "learning_rate" in own else {}
+    own |= {"weight_decay": 0.0} if own.get("weight_decay", 0) is None else {}
+    # The optimizer's dtypes are for its own storage.
+    dtypes: dict[str, Any] = dict.fromkeys(
+        ("mu_dtype", "nu_dtype") if own.get("storage", "float") != "float" else ()
+    )
+    recipe, every = _recipe(rule, **shared | dtypes | own)
+    numbers = {x.name: getattr(every.rule, x.name) for x in rule.hypers if x.keyword in own}
+    # The state's own products are those of the optimizer's schedules.
+    is_apart = recipe.scheduled != base.scheduled or numbers.keys() & set(recipe.scheduled)
+    if is_apart and recipe.counts == "shared":
+        recipe = dataclasses.replace(recipe, counts="leaf")
+    rest = {
+        x: getattr(every, x) for x in ("learning_rate", "weight_decay", "momentum") if x in given
+    }
+    scale = scale if scale is None or callable(scale) else factors("lr_scale", scale)
+    return ParamGroup(key, recipe, Settings(Numbers(**numbers), **rest, lr_scale=scale))
+
+
+def build(
+    rule: Rule,
+    links: tuple[Link, ...] = (),
+    /,
+    *,
+    mask: Tree = None,
+    is_direction: bool = False,
+    groups: Groups | None = None,
+    **shared: Any,
+) -> Optimizer:
+    """Returns ``rule`` with a state of these ``links``. ``learning_rate`` has been checked."""
+    rules.check(rule)
+    recipe, settings = _recipe(rule, **shared)
+    for hyper in rule.hypers:
+        watch.building.report(hyper)
+    made = []
+    for key, given in listed(groups, _settable(rule, shared, is_direction)):
+        try:
+            made.append(_group(recipe, shared, key, given))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"In the group {key!r}: {error}") from error
+    recipes = filter(None, (recipe, *(group.recipe for group in made)))
+    if any(x.program.weights.residual_dtype is not None for x in recipes):
+        links += (Link.RESIDUAL,)
+    return Optimizer(recipe, settings, links, mask, is_direction, tuple(made))
+
+
+_KEYWORDS = inspect.signature(build).parameters | inspect.signature(_recipe).parameters
 _RESERVED = {name for name, x in _KEYWORDS.items() if x.kind is x.KEYWORD_ONLY}
 
 
@@ -129,7 +195,7 @@ def optimizer(rule: Rule, learning_rate: Number = 1e-3, **arguments: Any) -> Tra
     Args:
         arguments: The rule's hyperparameters, and any of `adamw`'s ``weight_decay``, ``mask``,
             ``independent_decay``, ``bias_correction``, ``cautious``, ``mu_dtype``, ``nu_dtype``,
-            ``storage``, ``rounding`` and ``backend``.
+            ``storage``, ``rounding``, ``backend``, ``counts`` and ``groups``.
     """
     decay = () if arguments.get("weight_decay") is None else (Link.WEIGHT_DECAY,)
     trust = (Link.EMPTY,) if arguments.get("trust_ratio") else ()

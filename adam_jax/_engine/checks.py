@@ -1,10 +1,14 @@
 """Checks of one trained leaf: its gradient, its weight and its part of the state."""
 
+from typing import Any
+
 import jax
+import numpy as np
 from jax import Array
 
 from adam_jax._base import fields
 from adam_jax._base.rows import Rows
+from adam_jax._engine import clocks
 from adam_jax._engine.walk import field_names, leaf_name
 from adam_jax._leaf.records import Leaf, Program
 from adam_jax._numerics.arrays import is_narrow
@@ -33,6 +37,15 @@ def residual(path: str, weights: WeightFormat, x: Array, shape: tuple[int, ...])
     _check_shape(path, "residual", x, shape, shape)
     if x.dtype != weights.residual_dtype:
         fields.refuse("residual" + path, x, str(weights.residual_dtype))
+
+
+def scale(path: str, given: Any, shape: tuple[int, ...]) -> None:
+    if not clocks.fits(np.shape(given), shape):
+        raise ValueError(
+            f"lr_scale has shape {np.shape(given)}, which does not broadcast against "
+            f"{leaf_name(path)} of shape {shape}. For stacked layers, give it a 1 for each axis "
+            "after the first, and leaves of another rank a group of their own."
+        )
 
 
 def leaf(path: str, program: Program, given: Leaf, has_trace: bool) -> None:

@@ -1,117 +1,76 @@
-"""The compiled part of an update: this step's numbers, and then the leaves, sorted into groups."""
+"""Parameter groups: which leaves get other settings than the optimizer's own."""
 
-import dataclasses
 import functools
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import optax
-from jax import Array
 
-from adam_jax._backends import dispatch
-from adam_jax._base.rows import is_rows
-from adam_jax._engine import checks, rows, walk
-from adam_jax._engine.settings import Counts, Recipe, Settings, scalars
-from adam_jax._leaf.probe import is_elementwise
-from adam_jax._leaf.records import Group, Leaf, Own, Program
-from adam_jax._leaf.step import compute_dtype
-from adam_jax._numerics.arrays import is_narrow, is_trained
-from adam_jax._numerics.noise import Seeds
-from adam_jax._storage.interface import Arrays
+from adam_jax._base import masks, names
+from adam_jax._base.types import Tree
+from adam_jax._engine.settings import Recipe, Settings
+from adam_jax._numerics.arrays import is_gap
+
+Groups = Mapping[Any, Mapping[str, Any]]
 
 
-class Shared(NamedTuple):
-    """The state that no leaf owns."""
-
-    counts: Counts
-    log_products: dict[str, Array]
-    tables: Arrays
+class ParamGroup(NamedTuple):
+    key: Any  # a pattern, a tuple of them, or a mask
+    recipe: Recipe | None  # None if it is frozen
+    settings: Settings  # only those that it sets
 
 
-def _fitted(program: Program, decays: bool, counted: bool, leaf: Leaf) -> tuple[Program, Leaf]:
-    """Fits the program to one leaf, and drops the arrays that it will not read."""
-    grad, decays = leaf.grad, decays and program.decays
-    narrow_update = counted and not program.applies and is_narrow(grad.dtype)
-    weights = program.weights.for_leaf(leaf.weight, narrow_update)
-    if (weights, decays) != (program.weights, program.decays):
-        program = dataclasses.replace(program, weights=weights, decays=decays)
-    return program, leaf._replace(
-        grad=grad if is_rows(grad) or is_trained(grad) else grad.astype(jnp.result_type(float)),
-        weight=leaf.weight
-        if program.applies or program.reads_weight or weights.is_random
-        else None,
-        residual=None if weights.residual_dtype is None else leaf.residual,
-    )
-
-
-def _sorted(
-    program: Program, layout: walk.Layout, counted: bool, columns: Leaf
-) -> dict[tuple[Program, Leaf, bool], dict[int, Leaf]]:
-    """Checks the leaves, and sorts them by program, dtypes and whether they are Rows."""
-    groups: dict[tuple[Program, Leaf, bool], dict[int, Leaf]] = {}
-    paths = walk.paths(layout.tree)
-    for i, place in enumerate(layout.places):
-        leaf = columns.each(lambda column, i=i: column[i])
-        checks.leaf(paths[place], program, leaf, columns.trace is not None)
-        fitted, leaf = _fitted(program, layout.decays[i], counted, leaf)
-        dtypes = leaf.each(lambda x: x.values.dtype if is_rows(x) else x.dtype)
-        if not counted and (fitted.weights.is_random or fitted.storage.is_random(leaf.stored)):
-            raise ValueError(
-                f"Rounding {walk.leaf_name(paths[place])} to 16 bits needs a step count, and this "
-                "state has none. Pass it through adam_jax.convert_state."
+def listed(groups: object, settable: Collection[str]) -> list[tuple[Any, Mapping[str, Any]]]:
+    """Returns the option ``groups`` in its order, once its form is checked."""
+    example = 'a dict such as {"embed": {"lr_scale": 10}}'
+    if not isinstance(groups, Mapping | None):
+        raise TypeError(f"groups={groups!r} is not understood. Pass {example}.")
+    for key, given in (groups or {}).items():
+        if not callable(key):
+            masks.patterns("The group's key", key)
+        if not isinstance(given, Mapping):
+            raise TypeError(f"The group {key!r} is given {given!r}. Make groups {example}.")
+        if unknown := [name for name in given if name not in settable]:
+            raise TypeError(
+                f"The group {key!r} sets {unknown[0]!r}, which no group of this optimizer can. "
+                f"Choose from {', '.join(settable)}, or use optax.partition."
             )
-        groups.setdefault((fitted, dtypes, is_rows(leaf.grad)), {})[i] = leaf
-    return groups
+    return list((groups or {}).items())
 
 
-def _check_takes_rows(group: Group) -> None:
-    whole = [leaf._replace(grad=leaf.weight) for leaf in group.leaves]
-    if not is_elementwise(dataclasses.replace(group, leaves=whole)):
-        parts = group.program.rule, group.program.storage
-        names = " or ".join(type(x).__name__ for x in parts if not x.elementwise)
-        raise TypeError(
-            f"{names} needs a whole leaf, so it cannot take Rows. Pass a dense gradient."
-        )
+def owners(groups: tuple[ParamGroup, ...], weights: Tree) -> Tree:
+    """Returns each leaf's group, counted from 1. The leaves that none of them takes have 0."""
+    leaves, tree = jax.tree.flatten(weights)
+    types = tuple((getattr(x, "shape", ()), getattr(x, "dtype", bool)) for x in leaves)
+    return _owners(tuple(group.key for group in groups), tree, types)
 
 
-# Inlined while tracing, or the kernel's lowering could not see the caller's program. Where JAX
-# has `Inline`, True means after lowering.
-_INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+def _chosen(key: Hashable, weights: Tree, every: Mapping[str, Any]) -> set[str]:
+    """A gap counts too: under ``optax.partition``, it stands for another optimizer's leaf."""
+    if isinstance(key, masks.Paths):
+        return {name for name in key.paths if name in every}
+    if not callable(key):
+        return masks.matching("The group's key", masks.patterns("key", key), every)
+    flags = names.listed(masks.spread(key, weights, f"The group's key {key!r}"))
+    return {name for name, flag in flags if is_gap(flag) or flag}
 
 
-# Compiled as a whole, so that an update outside jit costs one dispatch.
-@functools.partial(jax.jit, static_argnums=(0, 1), inline=_INLINE)
-def advance(
-    recipe: Recipe, layout: walk.Layout, values: Settings, shared: Shared, columns: Leaf
-) -> tuple[Leaf, Shared]:
-    """Steps the trained leaves. They and their results have a list in each place of a `Leaf`."""
-    program, count = recipe.program, shared.counts.any
-    step, log_products = scalars(recipe, values, count, shared.log_products)
-    dense, sparse = np.zeros((2, max(layout.size, 1)), bool)
-    for i, g in zip(layout.ids, columns.grad, strict=True):
-        (sparse if is_rows(g) else dense)[i] = True
-    tables = program.storage.prepare(program.rule, step.k, shared.tables, dense, sparse)
-    counts = jax.tree.map(optax.safe_increment, shared.counts)
-    # From the new count, so that a GPU can write that over the old one in the same kernel.
-    seeds = None if count is None else Seeds.of(counts.any - 1, len(dense), tables.clock)
-    own = seeds and Own(seeds, tables.before, tables.after)
-
-    numbers, structure = jax.tree.flatten(step)
-    program = dataclasses.replace(program, scalars=structure)
-    results = program.written(columns).each(list)
-    run = functools.partial(dispatch.run, recipe.backend)
-    for (fitted, dtypes, are_rows), members in _sorted(program, layout, bool(own), columns).items():
-        leaves, types = list(members.values()), dtypes.each(lambda x: jax.ShapeDtypeStruct((), x))
-        real = jnp.finfo(compute_dtype(types)).dtype
-        vector = jnp.stack([jnp.asarray(x).astype(real) for x in numbers])
-        is_random = fitted.weights.is_random or fitted.storage.is_random(leaves[0].stored)
-        ids = tuple(layout.ids[i] for i in members)
-        group = Group(fitted, ids, vector, own if is_random else None, leaves)
-        if are_rows:
-            _check_takes_rows(group)
-        stepped = rows.run(run, group, tables.extras) if are_rows else run(group)
-        for i, leaf in zip(members, stepped, strict=True):
-            leaf.each(lambda x, column, i=i: column.__setitem__(i, x), results)
-    return results, Shared(counts, log_products, tables.after)
+@functools.lru_cache(256)
+def _owners(keys: tuple[Hashable, ...], tree: Any, types: tuple) -> Tree:
+    weights = tree.unflatten(
+        jax.ShapeDtypeStruct(shape, np.dtype(bool) if dtype == jax.dtypes.float0 else dtype)
+        for shape, dtype in types
+    )
+    every, found = dict(names.listed(weights)), dict[str, int]()
+    # Optax probes `init` with a tree that has no leaves.
+    for number, key in enumerate(keys if types else (), 1):
+        chosen = _chosen(key, weights, every)
+        if key != "*" and chosen <= found.keys():
+            remedy = "The first match wins, so move it ahead" if chosen else "Correct it"
+            raise ValueError(
+                f"The group {key!r} gets no weight. {remedy}, or leave it out. The paths are: "
+                f"{names.some(every)}."
+            )
+        found |= dict.fromkeys((name for name in chosen if name not in found), number)
+    return names.mapped(lambda name, _: found.get(name, 0), weights)

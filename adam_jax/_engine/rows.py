@@ -17,7 +17,13 @@ from adam_jax._numerics.arrays import wide_dtype
 from adam_jax._storage.interface import Side
 
 
-def _replicated(x: Any) -> Array:
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Distinct(Rows):
+    """`Rows` in which no index repeats. An unused place has the table's height, and zeros."""
+
+
+def replicated(x: Any) -> Array:
     """On an Explicit mesh, brings the whole batch to each device: any of them may repeat a row."""
     x = jnp.asarray(x)
     sharding = jax.typeof(x).sharding
@@ -35,7 +41,9 @@ def _as_int32(indices: Array) -> Array:
 
 def coalesce(rows: Rows, height: int) -> Rows:
     """Returns sorted, distinct indices and their summed values. Unused places get ``height``."""
-    given, values = _replicated(rows.indices), _replicated(rows.values)
+    if isinstance(rows, Distinct):
+        return rows
+    given, values = replicated(rows.indices), replicated(rows.values)
     raw = _as_int32(given.ravel())
     values = values.reshape(raw.shape + values.shape[given.ndim :])
     indices = jnp.where(raw < 0, raw + height, raw)
@@ -50,10 +58,10 @@ def coalesce(rows: Rows, height: int) -> Rows:
     wide = values.astype(wide_dtype(values))
     total = jnp.zeros_like(wide).at[place].add(wide, mode="drop")
     distinct = jnp.full_like(indices, height).at[place].set(indices, mode="drop")
-    return Rows(distinct, total, height)
+    return Distinct(distinct, total, height)
 
 
-def _gather(table: Array, indices: Array) -> Array:
+def gather(table: Array, indices: Array) -> Array:
     """Returns these rows, with zeros for the unused places."""
     sharding = jax.typeof(table).sharding
     whole = sharding.update(spec=jax.P()) if sharding.mesh.explicit_axes else None
@@ -66,7 +74,7 @@ def _gather(table: Array, indices: Array) -> Array:
     return rows / jnp.where(used, 1, jnp.inf).astype(rows.dtype)
 
 
-def _scatter(indices: Array, rows: Array, table: Array) -> Array:
+def scatter(indices: Array, rows: Array, table: Array) -> Array:
     sharding = jax.typeof(table).sharding
     kept = sharding if sharding.mesh.explicit_axes else None
     return table.at[indices].set(rows, mode="drop", out_sharding=kept)
@@ -94,7 +102,7 @@ def as_dense(grads: Tree, params: Tree, state: Tree = ()) -> tuple[Any, Any, Cal
                     "the whole table. Put the link with the moments last, or pass a dense gradient."
                 )
             found[i] = coalesce(rows, shape[0])
-            leaves[i], weights[i] = found[i].values, _gather(weights[i], found[i].indices)
+            leaves[i], weights[i] = found[i].values, gather(weights[i], found[i].indices)
 
     def restore(dense: Any) -> Any:
         leaves = tree.flatten_up_to(dense)
@@ -112,7 +120,7 @@ def run(
     tables, parts, opened = [], [], []
     for i, leaf in zip(group.ids, group.leaves, strict=True):
         rows = coalesce(leaf.grad, len(leaf.weight))
-        take = functools.partial(_gather, indices=rows.indices)
+        take = functools.partial(gather, indices=rows.indices)
         own = group.own and group.own.at(i)
         side = own and Side(own.seeds, own.after, tuple(x[i] for x in extras))
         opened.append(group.program.storage.open_rows(leaf.stored, take, rows.values, side))
@@ -122,7 +130,7 @@ def run(
     stepped = dense(dataclasses.replace(group, leaves=parts))
     return [
         new._replace(stored=rows.close(new.stored)).each(
-            functools.partial(_scatter, table.grad.indices), table
+            functools.partial(scatter, table.grad.indices), table
         )
         for table, rows, new in zip(tables, opened, stepped, strict=True)
     ]

@@ -23,6 +23,9 @@ class Recipe:
     corrected: tuple[str, ...] = ()  # the rates that get a bias correction
     independent_decay: bool = False
     backend: str = "auto"
+    scheduled: tuple[str, ...] = ()  # those of the corrected rates that follow a schedule
+    counts: str | tuple[int, ...] = "shared"
+    scaled: str | None = None  # the rule's hyper that `lr_scale` multiplies, if not the rate
 
 
 class Counts(NamedTuple):
@@ -45,12 +48,21 @@ class Pair(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """Floats, tracers and schedules. What an optimizer does not have is None."""
+    """Floats, tracers and schedules. What an optimizer or a group does not set is None."""
 
     rule: Numbers
     learning_rate: Any = None
     weight_decay: Any = None
     momentum: Scalar | None = None
+    lr_scale: Any = None
+    factor: Any = None  # on this step's gradient
+
+    def over(self, base: "Settings") -> "Settings":
+        """Returns a group's settings, with ``base`` for those that it does not set."""
+        own = vars(self.rule)
+        kept = {n: x for n, x in vars(base.rule).items() if n.removesuffix("_next") not in own}
+        rest = (b if a is None else a for a, b in zip(self[1:], base[1:], strict=True))
+        return Settings(Numbers(**kept | own), *rest)
 
     def at(self, hypers: tuple[Hyper, ...], counts: Counts) -> "Settings":
         """Evaluates the schedules. This is outside `jit`, as one may be plain Python."""
@@ -60,16 +72,17 @@ class Settings(NamedTuple):
             return Pair(x, 1 - x) if hyper.is_rate else x
 
         given, values = vars(self.rule), {}
-        for hyper in hypers:
+        for hyper in (x for x in hypers if x.name in given):
             values[hyper.name] = value(hyper, given[hyper.name], counts.step)
             if hyper.looks_ahead and callable(given[hyper.name]) and counts.step is not None:
                 later = optax.safe_increment(counts.step)
                 values[f"{hyper.name}_next"] = value(hyper, given[hyper.name], later)
-        own = counts.step if counts.learning_rate is None else counts.learning_rate
+        rate, decay = (counts.step if count is None else count for count in counts[1:])
         return self._replace(
             rule=Numbers(**values),
-            learning_rate=value(LEARNING_RATE, self.learning_rate, own),
-            weight_decay=value(WEIGHT_DECAY, self.weight_decay, counts.weight_decay),
+            learning_rate=value(LEARNING_RATE, self.learning_rate, rate),
+            weight_decay=value(WEIGHT_DECAY, self.weight_decay, decay),
+            lr_scale=self.lr_scale(rate) if callable(self.lr_scale) else self.lr_scale,
         )
 
 
@@ -99,13 +112,17 @@ def scalars(
             correction = inverse_correction(log_product + h[following].log)
             h[following] = h[following]._replace(correction=correction)
 
+    step_size: Any = 1.0 if values.learning_rate is None else -values.learning_rate
+    if values.lr_scale is not None and recipe.scaled:
+        h[recipe.scaled] *= values.lr_scale
+    elif values.lr_scale is not None:
+        step_size *= values.lr_scale
     k = program.storage.scalars(program.rule, Numbers(**h))
     if not isinstance(k, Numbers) or any(map(jnp.ndim, jax.tree.leaves(k))):
         raise TypeError(
             f"{type(program.rule).__name__}.scalars returned {k!r}. Return Numbers that are "
             "scalars, such as h.replace(name=value)."
         )
-    step_size: Any = 1.0 if values.learning_rate is None else -values.learning_rate
     by = 1.0 if program.trust else -1.0 if recipe.independent_decay else step_size
     decay = by * values.weight_decay if program.decays else None
-    return Scalars(k, step_size, decay, values.momentum), log_products
+    return Scalars(k, step_size, decay, values.momentum, values.factor), log_products

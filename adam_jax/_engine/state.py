@@ -6,19 +6,25 @@ import functools
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax import Array
 
 from adam_jax._base import fields
-from adam_jax._base.rule import Slot
 from adam_jax._base.types import Tree
-from adam_jax._engine.settings import Counts, Recipe, Settings, scalars
-from adam_jax._numerics.arrays import filled_like, is_narrow
-from adam_jax._storage import checks, trees
-from adam_jax._storage.floats import Floats
-from adam_jax._storage.interface import Arrays, Held
+from adam_jax._engine import groups
+from adam_jax._engine.clocks import Clock
+from adam_jax._engine.groups import ParamGroup
+from adam_jax._engine.settings import Counts, Recipe, Settings
+from adam_jax._storage import checks, holds_moments
+from adam_jax._storage.interface import Held, Storage
 from adam_jax._weights.formats import CompensationState
+
+
+class GroupedState(NamedTuple):
+    """Moments in several storages, or with counts of their own. See docs/format.md."""
+
+    storages: Any  # {a storage's name: its state}
+    counts: Any  # {a leaf's path: its clock}
 
 
 class ScheduledState(NamedTuple):
@@ -41,21 +47,12 @@ class Link(enum.Enum):
 class Parts(NamedTuple):
     """A state without its classes."""
 
-    held: Held
+    held: tuple[Held, ...]  # for each of the form's storages
     counts: Counts
     log_products: dict[str, Array]
+    clocks: dict[str, Clock]
     trace: Tree = None
     residual: Tree = None
-
-
-@functools.partial(jax.jit, static_argnums=(0, 2))
-def _first_tables(recipe: Recipe, values: Settings, leaves: int) -> Arrays:
-    k = scalars(recipe, values, jnp.zeros((), jnp.int32), {})[0].k
-    return recipe.program.storage.first_tables(recipe.program.rule, k, leaves)
-
-
-def _has_narrow(tree: Tree) -> bool:
-    return any(is_narrow(jax.dtypes.result_type(x)) for x in jax.tree.leaves(tree))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,78 +62,71 @@ class Form:
     recipe: Recipe
     settings: Settings
     links: tuple[Link, ...]
+    groups: tuple[ParamGroup, ...]
 
-    @property
-    def _scheduled(self) -> list[str]:
-        return [x for x in self.recipe.corrected if callable(getattr(self.settings.rule, x))]
+    @functools.cached_property
+    def recipes(self) -> tuple[Any, ...]:
+        """The optimizer's own, and then each group's, which is None if that is frozen."""
+        return self.recipe, *(group.recipe for group in self.groups)
 
-    @property
-    def _needs_count(self) -> bool:
+    def settings_of(self, owner: int) -> Settings:
+        return self.groups[owner - 1].settings.over(self.settings) if owner else self.settings
+
+    def owners(self, weights: Tree) -> Tree:
+        """Returns each leaf's place in `recipes`, or None without groups."""
+        return groups.owners(self.groups, weights) if self.groups else None
+
+    @functools.cached_property
+    def storages(self) -> list[Storage]:
+        """One of each name. Those of a name differ only in the dtypes that they start with."""
+        return list({x.program.storage.name: x.program.storage for x in self.recipes if x}.values())
+
+    @functools.cached_property
+    def keeps(self) -> dict[str, list[bool]]:
+        """For each storage, which of the `recipes` keep their moments in it."""
+        used = [recipe and recipe.program.storage.name for recipe in self.recipes]
+        return {x.name: [name == x.name for name in used] for x in self.storages}
+
+    @functools.cached_property
+    def needs_clocks(self) -> bool:
+        return any(recipe.counts != "shared" for recipe in self.recipes if recipe)
+
+    @functools.cached_property
+    def needs_count(self) -> bool:
         own_rate = Link.LEARNING_RATE not in self.links
-        numbers = *vars(self.settings.rule).values(), own_rate and self.settings.learning_rate
-        return bool(self.recipe.corrected) or any(map(callable, numbers))
+        numbers = [*vars(self.settings.rule).values(), own_rate and self.settings.learning_rate]
+        numbers += jax.tree.leaves([group.settings for group in self.groups], callable)
+        corrects = any(recipe.corrected for recipe in self.recipes if recipe)
+        is_grouped = self.needs_clocks or len(self.storages) > 1
+        return corrects or is_grouped or any(map(callable, numbers))
 
-    def init(self, params: Tree, is_masked: bool) -> Tree:
-        moments = self._first_moments(params)
-        zeros = {name: jnp.zeros(2, float) for name in self._scheduled}
-        moments = ScheduledState(moments, zeros) if zeros else moments
-        rest = [self._first(link, params, is_masked) for link in self.links]
-        return (moments, *rest) if rest else moments
+    def wrap(self, held: tuple[Held, ...], clocks: Any, is_grouped: bool) -> tuple:
+        states = {x.name: x.wrap(part) for x, part in zip(self.storages, held, strict=True)}
+        if is_grouped or len(states) > 1:
+            return GroupedState(states, clocks)
+        return states[self.storages[0].name]
 
-    def _first_moments(self, params: Tree) -> tuple:
-        program, settings = self.recipe.program, self.settings
-
-        def tables(leaves: int) -> Arrays:
-            values = settings.at(program.rule.hypers, Counts(*[jnp.zeros((), jnp.int32)] * 3))
-            return _first_tables(self.recipe, values, leaves)
-
-        def first(weight: Array) -> tuple:
-            values = program.rule.first(settings.rule, weight)
-            names = [x.name for x in program.rule.slots]
-            if not isinstance(values, tuple) or len(values) != len(names):
-                raise TypeError(
-                    f"{type(program.rule).__name__}.first returned {values!r}. Return a tuple with "
-                    f"a value for each of {', '.join(names)}."
-                )
-            return values
-
-        held = trees.init(program.storage, params, first, tables)
-        # Optax's RMSProp has a count only for its bias correction. We need one for more.
-        if program.storage.state_class(counted=False) not in (None, program.storage.state):
-            chosen = [x for x in program.storage.arrays.values() if x is not None]
-            rounds = any(map(is_narrow, chosen)) or (
-                program.weights.is_random and _has_narrow(params)
-            )
-            held = held if rounds or self._needs_count else held._replace(step=None)
-        return program.storage.wrap(held)
-
-    def _first(self, link: Link, params: Tree, is_masked: bool) -> tuple:
-        if link is Link.WEIGHT_DECAY:
-            state = optax.add_decayed_weights(self.settings.weight_decay).init(params)
-            return optax.MaskedState(state) if is_masked else state
-        if link is Link.LEARNING_RATE and callable(self.settings.learning_rate):
-            return optax.ScaleByScheduleState(jnp.zeros((), jnp.int32))
-        if link is Link.TRACE:
-            held = trees.init(Floats((Slot("trace"),)), params, lambda _: (0,), lambda _: ())
-            return optax.TraceState(*held.trees)
-        if link is Link.RESIDUAL:
-            dtype: Any = self.recipe.program.weights.residual_dtype
-
-            def residual(x: Array) -> Any:
-                return filled_like(x, 0, dtype) if _has_narrow(x) else optax.MaskedNode()
-
-            return CompensationState(jax.tree.map(residual, params))
-        return optax.EmptyState()
+    def _unwrapped(self, moments: Any) -> list[Any] | None:
+        """Returns each storage's state, or None if these are not the moments of this form."""
+        is_grouped = isinstance(moments, GroupedState)
+        states = moments.storages if is_grouped else {self.storages[0].name: moments}
+        if not isinstance(states, dict) or states.keys() != self.keeps.keys():
+            return None
+        for storage in self.storages:
+            state, is_counted = states[storage.name], is_grouped or self.needs_count
+            if not storage.owns(state) or (is_counted and storage.state not in (None, type(state))):
+                return None
+        return [states[x.name] for x in self.storages] if is_grouped >= self.needs_clocks else None
 
     def split(self, state: Tree, batched: bool = False) -> Parts:
         """Returns the state's parts, checked. If ``batched``, it may come from ``vmap``."""
-        storage = self.recipe.program.storage
         first, *rest = (
             state if self.links and isinstance(state, tuple | list) and state else [state]
         )
         by_link = dict(zip(self.links, rest, strict=False))
         is_scheduled = isinstance(first, ScheduledState)
         moments, logs = first if is_scheduled else (first, {})
+        states = self._unwrapped(moments)
         rate, decay = (by_link.get(x) for x in (Link.LEARNING_RATE, Link.WEIGHT_DECAY))
         per_weight = {optax.TraceState: Link.TRACE, CompensationState: Link.RESIDUAL}
         schedules = {
@@ -145,9 +135,8 @@ class Form:
         }
         if (
             len(rest) != len(self.links)
-            or not storage.owns(moments)
-            or is_scheduled != bool(self._scheduled)
-            or (self._needs_count and type(moments) is not (storage.state or type(moments)))
+            or states is None
+            or is_scheduled != bool(self.recipe.scheduled)
             or any(
                 per_weight.get(type(part)) is not (link if link in per_weight.values() else None)
                 or (callable(schedules.get(link)) and not jax.tree.leaves(part))
@@ -155,28 +144,27 @@ class Form:
             )
         ):
             found = jax.tree.map(lambda _: "...", state, is_leaf=lambda x: not isinstance(x, tuple))
-            kept = [
-                getattr(storage.state, "__name__", storage.name),
-                *(x.value for x in self.links),
-            ]
+            kept = [getattr(x.state, "__name__", x.name) for x in self.storages]
+            kept += ["counts"] * self.needs_clocks + [x.value for x in self.links]
             raise ValueError(
                 f"state is {found}, which this optimizer's init did not make: it has a part for "
-                f"each of {kept}. To change storage, rounding, schedules or wrappers during a "
-                "run, use adam_jax.convert_state."
+                f"each of {kept}. To change storage, rounding, schedules, groups or wrappers "
+                "during a run, use adam_jax.convert_state."
             )
-        held = checks.opened(storage, moments, batched)
-        counts = Counts(held.step, *(next(iter(jax.tree.leaves(x)), None) for x in (rate, decay)))
+        held = tuple(map(checks.opened, self.storages, states, [batched] * len(states)))
+        own = (next(iter(jax.tree.leaves(x)), None) for x in (rate, decay))
+        counts = Counts(held[0].step, *own)
         for name, part, count in zip(Counts._fields[1:], (rate, decay), counts[1:], strict=True):
             if count is not None:
                 fields.check_numbers(f"count for {name}", part, None if batched else ())
         if is_scheduled and not batched:
             self._check_products(logs)
         trace, residual = (by_link[x][0] if x in by_link else None for x in per_weight.values())
-        return Parts(held, counts, logs, trace, residual)
+        return Parts(held, counts, logs, clocks_of(moments), trace, residual)
 
     def _check_products(self, logs: Tree) -> None:
-        if not isinstance(logs, dict) or sorted(logs) != sorted(self._scheduled):
-            wanted = f"a dict with the keys {self._scheduled}"
+        if not isinstance(logs, dict) or sorted(logs) != sorted(self.recipe.scheduled):
+            wanted = f"a dict with the keys {list(self.recipe.scheduled)}"
             fields.refuse("log_products", logs, wanted, fields.CONVERT)
         for name, value in logs.items():
             fields.check_numbers(f"log_products[{name!r}]", value, (2,), whole=False)
@@ -193,6 +181,28 @@ class Form:
             count = parts.counts.weight_decay if link is Link.WEIGHT_DECAY else count
             return old if link is Link.EMPTY else jax.tree.map(lambda _: count, old)
 
-        moments = self.recipe.program.storage.wrap(parts.held)
+        moments = self.wrap(parts.held, parts.clocks, self.needs_clocks or bool(parts.clocks))
         moments = ScheduledState(moments, parts.log_products) if parts.log_products else moments
         return (moments, *map(link_state, self.links, like[1:])) if self.links else moments
+
+
+def is_moments(node: object) -> bool:
+    """Whether this part of a state is one optimizer's moments, in all its storages."""
+    return isinstance(node, GroupedState) or holds_moments(node)
+
+
+def storage_states(moments: Any) -> list[Any]:
+    if not isinstance(moments, GroupedState):
+        return [moments]
+    states = list(moments.storages.values()) if isinstance(moments.storages, dict) else []
+    if not (states and all(map(holds_moments, states))):
+        fields.refuse("storages", moments.storages, "a dict with the state of each storage")
+    return states
+
+
+def clocks_of(moments: Any) -> dict[str, Clock]:
+    if not isinstance(moments, GroupedState) or isinstance(moments.counts, int):
+        return {}
+    if not isinstance(moments.counts, dict):
+        fields.refuse("counts", moments.counts, "a dict with an entry for some of the leaves")
+    return moments.counts

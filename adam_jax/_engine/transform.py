@@ -2,19 +2,24 @@
 
 import dataclasses
 from collections.abc import Hashable, Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 import optax
 
 from adam_jax._base.types import Tree
+from adam_jax._engine.pending import Pending
 from adam_jax._numerics.tracing import is_traced
+from adam_jax._streams import host
 
 
 def _identity(value: Any) -> Hashable:
-    leaves, structure = jax.tree.flatten(value)
-    return structure, tuple(x if _is_hashable(x) else id(x) for x in leaves)
+    if isinstance(value, dict):  # JAX would sort the keys, and the order of groups matters.
+        return _identity(list(value.items()))
+    leaves, structure = jax.tree.flatten(value, lambda x: isinstance(x, dict))
+    parts = (_identity(x) if isinstance(x, dict) else x for x in leaves)
+    return structure, tuple(x if _is_hashable(x) else id(x) for x in parts)
 
 
 def _is_hashable(x: Any) -> bool:
@@ -41,6 +46,8 @@ class Transform:
     """A dataclass with ``init``, ``update`` and ``step``. Equal fields make equal transforms."""
 
     behaviours: tuple = dataclasses.field(init=False, repr=False)
+    takes_pending: ClassVar[bool] = False  # whether its gradients may come as a `Pending`
+    has_step: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         schedules = filter(callable, self.schedulable())
@@ -53,6 +60,11 @@ class Transform:
     def rounds(self) -> bool:
         """Whether ``update`` takes a gradient all the way to a rounded 16-bit weight."""
         return False
+
+    @property
+    def needs_whole(self) -> str | None:
+        """Why ``step`` cannot take a gradient piece by piece, from a `Pending`'s source."""
+        return "the last link is no whole optimizer"
 
     def init(self, params: Tree) -> Tree:
         raise NotImplementedError
@@ -74,6 +86,22 @@ class Transform:
 
     def __hash__(self) -> int:
         return hash(self._key())
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Wrapper(Transform):
+    """Hands its gradients on to another transformation."""
+
+    inner: Any
+    takes_pending = True
+
+    @property
+    def rounds(self) -> bool:
+        return rounds(self.inner)
+
+    @property
+    def needs_whole(self) -> str | None:
+        return needs_whole(self.inner)
 
 
 # Bound methods would do, were they not compared by their object's identity.
@@ -99,14 +127,32 @@ def update(
     tx: optax.GradientTransformation, grads: Tree, state: Tree, params: Tree, **extra: Any
 ) -> tuple[Tree, Tree]:
     """Calls ``tx.update``, with the extra arguments if it takes any."""
+    grads = handed(tx, grads)
+    if own_transform(tx):
+        return tx.update(grads, state, params, **extra)
     if isinstance(tx, optax.GradientTransformation):
         tx = optax.with_extra_args_support(tx)
-    return tx.update(grads, state, params, **extra)
+    return host.in_turn(lambda state: tx.update(grads, state, params, **extra), state)
 
 
 def own_transform(tx: optax.GradientTransformation) -> Transform | None:
     return tx.update.transform if isinstance(tx.update, _Update) else None
 
 
+def handed(tx: optax.GradientTransformation, grads: Any) -> Any:
+    """Returns the gradients in a form that ``tx`` takes."""
+    if isinstance(grads, Pending) and not getattr(own_transform(tx), "takes_pending", False):
+        return grads.settled()
+    return grads
+
+
 def rounds(tx: optax.GradientTransformation) -> bool:
     return (transform := own_transform(tx)) is not None and transform.rounds
+
+
+def needs_whole(tx: optax.GradientTransformation) -> str | None:
+    if transform := own_transform(tx):
+        return transform.needs_whole
+    name = getattr(tx.update, "__qualname__", type(tx).__name__).partition(".")[0]
+    name = "a transformation" if name == "with_extra_args_support" else name
+    return f"{name} is not of this library, and takes whole gradients"

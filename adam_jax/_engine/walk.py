@@ -2,74 +2,74 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from adam_jax._base import fields
+from adam_jax._base.names import listed, merged
 from adam_jax._base.rows import is_none_or_rows
 from adam_jax._base.types import Tree
 from adam_jax._leaf.records import Leaf
-from adam_jax._numerics.arrays import is_none, is_trained, zero_update
+from adam_jax._numerics.arrays import is_gap, is_trained, zero_update
 from adam_jax._storage import checks
 from adam_jax._storage.interface import Storage
 
 
+@functools.lru_cache(64)
 def paths(tree: Any) -> list[str]:
     numbered = tree.unflatten(range(tree.num_leaves))
     return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(numbered)]
+
+
+@functools.lru_cache(64)
+def names(tree: Any) -> list[str]:
+    return [name for name, x in listed(tree.unflatten(range(tree.num_leaves))) if not is_gap(x)]
 
 
 def leaf_name(path: str) -> str:
     return f"leaf {path}" if path else "the only leaf"
 
 
-def field_names(storage: Storage) -> Leaf:
-    return Leaf("gradient", "weight", tuple(storage.arrays), "trace", "residual")
+def field_names(storage: Storage | None = None) -> Leaf:
+    return Leaf("gradient", "weight", tuple(storage.arrays) if storage else (), "trace", "residual")
 
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Where the trained leaves stand. It is static, so the checks run only while tracing."""
+    """Where a storage's trained leaves stand. It is static, so checks run only while tracing."""
 
     tree: Any
     places: tuple[int, ...]  # among the gradient's leaves
-    ids: tuple[int, ...]  # among the state's leaves
-    size: int  # the number of the state's leaves
+    ids: tuple[int, ...]  # among the storage's leaves
+    size: int  # the number of those
     decays: tuple[bool, ...]
+    owners: tuple[int, ...]  # their parameter groups
+    has_trace: bool
 
 
 class Walk:
-    """The gradient's leaves, beside the matching parts of the weights and the state."""
+    """The gradient's leaves, beside the matching parts of the weights and the state.
 
-    def __init__(self, trees: Leaf, storage: Storage, mask: Tree) -> None:
+    `enter` and `leave` take each storage's leaves through their step, and `finish` ends the walk.
+    """
+
+    def __init__(self, trees: Leaf, decays: Tree, owners: Tree) -> None:
+        """``trees`` has no stored arrays. The others are trees like the weights, or None."""
         self.tree: Any
-        self.storage, self.names = storage, field_names(storage)
         grads, self.tree = jax.tree.flatten(trees.grad, is_leaf=is_none_or_rows)
-        # A stored tree may itself be None.
-        stored = tuple(map(self._match, trees.stored, self.names.stored))
-        rest = trees._replace(grad=None, stored=()).each(self._match, self.names)
-        self.columns = rest._replace(grad=grads, stored=stored)
-        self.held = self.columns.stored[0] if trees.stored else grads
-        weights = grads if self.columns.weight is None else self.columns.weight
-        places, ids, size = [], [], 0
-        for i, (g, held, weight) in enumerate(zip(grads, self.held, weights, strict=True)):
-            if g is None:
-                size += len(jax.tree.leaves(held))
-                continue
-            if held is None or weight is None:
-                what = "weight" if weight is None else f"state in {self.names.stored[0]}"
-                raise ValueError(
-                    f"There is a gradient for {self.name(i)}, but no {what}. "
-                    "Pass the same tree to init and update."
-                )
-            if self._is_trained(i, g, held, weight):
-                places.append(i)
-                ids.append(size)
-            size += 1
-        decays = self._decays(mask) if mask is not None else [True] * len(grads)
-        chosen = tuple(decays[i] for i in places)
-        self.layout = Layout(self.tree, tuple(places), tuple(ids), size, chosen)
+        self.columns = trees._replace(grad=None).each(self._match, field_names())
+        self.columns = self.columns._replace(grad=grads)
+        self.decays: list[Any] = (
+            [True] * len(grads) if decays is None else self._match(decays, "weight")
+        )
+        self.owners: list[Any] = (
+            [0] * len(grads) if owners is None else self._match(owners, "weight")
+        )
+        self._entered: list[tuple[Storage, tuple[list[Any], ...]]] = []
+        self._left: list[tuple[Layout, Leaf]] = []
 
     def path(self, place: int) -> str:
         return paths(self.tree)[place]
@@ -77,65 +77,96 @@ class Walk:
     def name(self, place: int) -> str:
         return leaf_name(self.path(place))
 
-    def _is_trained(self, place: int, g: Any, held: Any, weight: Any) -> bool:
-        if getattr(g, "dtype", None) == jax.dtypes.float0:
-            return False
-        if self.columns.weight is not None or not self.names.stored:
-            return is_trained(weight)
-        path = functools.partial(self.path, place)
-        return checks.is_trained(self.storage, self.names.stored[0], held, is_trained(g), path)
-
     def _match(self, tree: Tree, name: str) -> list[Any]:
         try:
             return self.tree.flatten_up_to(tree)
         except ValueError as error:
-            what = "params" if name == self.names.weight else f"the state's {name}"
+            what = "params" if name == "weight" else f"the state's {name}"
             raise ValueError(
                 f"The gradients and {what} are different trees. Pass the same tree to init and "
                 f"update. {error}"
             ) from error
 
-    def _decays(self, mask: Tree) -> list[bool]:
-        """Spreads a mask, which may be a prefix of the tree, over the leaves."""
-        weights = self.tree.unflatten(self.columns.weight or self.held)
-        try:
-            spread = jax.tree.map(
-                lambda m, w: jax.tree.map(lambda _: bool(m), w, is_leaf=is_none),
-                mask,
-                weights,
-                is_leaf=is_none,
-            )
-        except ValueError as error:
-            raise ValueError(
-                f"mask does not fit the weights. Give it their tree, with one bool a leaf. {error}"
-            ) from error
-        return self.tree.flatten_up_to(spread)
+    def enter(
+        self, storage: Storage, trees: tuple[Tree, ...], keeps: Sequence[bool]
+    ) -> tuple[Layout, Leaf]:
+        """Returns a storage's trained leaves, as a list in each place.
 
-    def trained(self) -> Leaf:
-        """Returns the trained leaves, as a list in each place."""
-        return self.columns.each(lambda column: [column[i] for i in self.layout.places])
+        ``keeps`` tells for each parameter group whether its leaves are in this storage.
+        """
+        # A stored tree may itself be None.
+        stored = tuple(map(self._match, trees, storage.arrays))
+        self._entered.append((storage, stored))
+        grads, field = self.columns.grad, next(iter(storage.arrays), None)
+        weights = grads if self.columns.weight is None else self.columns.weight
+        places, ids, size = [], [], 0
+        for i, (g, held) in enumerate(zip(grads, stored[0] if stored else grads, strict=True)):
+            if g is None:
+                size += len(jax.tree.leaves(held))
+                continue
+            if held is None or weights[i] is None:
+                what = "weight" if weights[i] is None else f"state in {field}"
+                raise ValueError(
+                    f"There is a gradient for {self.name(i)}, but no {what}. "
+                    "Pass the same tree to init and update."
+                )
+            if (is_kept := keeps[self.owners[i]]) == is_gap(held):
+                raise ValueError(
+                    f"The state has {'no ' * is_kept}{field} for {self.name(i)}, so it was made "
+                    f"for other groups. {fields.CONVERT}"
+                )
+            if is_kept and self._is_trained(storage, i, g, held, weights[i]):
+                places.append(i)
+                ids.append(size)
+            size += is_kept
+        decays, owners = (tuple([x[i] for i in places]) for x in (self.decays, self.owners))
+        has_trace = self.columns.trace is not None
+        layout = Layout(self.tree, tuple(places), tuple(ids), size, decays, owners, has_trace)
+        columns = self.columns._replace(stored=stored)
+        return layout, columns.each(lambda column: [column[i] for i in places])
 
-    def rebuild(self, new: Leaf) -> Leaf:
-        """Returns the trees with their trained leaves replaced. ``grad`` has the updates."""
+    def _is_trained(self, storage: Storage, place: int, g: Any, held: Any, weight: Any) -> bool:
+        if getattr(g, "dtype", None) == jax.dtypes.float0:
+            return False
+        if self.columns.weight is not None or not storage.arrays:
+            return is_trained(weight)
+        path, field = functools.partial(self.path, place), next(iter(storage.arrays))
+        return checks.is_trained(storage, field, held, is_trained(g), path)
 
-        def tree(column: list[Any], old: list[Any]) -> Tree:
-            if len(column) == len(old):
-                return self.tree.unflatten(column)
-            replaced = dict(zip(self.layout.places, column, strict=True))
-            rest = self._no_update if old is self.columns.grad else old.__getitem__
-            return self.tree.unflatten(
-                replaced[i] if i in replaced else rest(i) for i in range(len(old))
-            )
+    def _rebuilt(self, old: list[Any], changes: list[tuple[Layout, list[Any]]]) -> Tree:
+        if len(changes[0][1]) == len(old):
+            return self.tree.unflatten(changes[0][1])
+        new = {i: x for layout, made in changes for i, x in zip(layout.places, made, strict=True)}
+        rest = self._no_update if old is self.columns.grad else old.__getitem__
+        return self.tree.unflatten(new[i] if i in new else rest(i) for i in range(len(old)))
 
-        return new.each(tree, self.columns)
+    def leave(self, layout: Layout, new: Leaf) -> tuple[Tree, ...]:
+        """Takes the results for the leaves of each `enter` in turn. Returns the stored trees."""
+        pairs = zip(self._entered[len(self._left)][1], new.stored, strict=True)
+        self._left.append((layout, new._replace(stored=())))
+        return tuple(self._rebuilt(old, [(layout, made)]) for old, made in pairs)
+
+    def finish(self) -> Leaf:
+        """Returns the other trees with their trained leaves replaced. ``grad`` has the updates."""
+        layouts, results = zip(*self._left, strict=True)
+
+        def tree(_: object, old: list[Any], *made: list[Any]) -> Tree:
+            return self._rebuilt(old, list(zip(layouts, made, strict=True)))
+
+        return results[0].each(tree, self.columns, *results)
 
     def _no_update(self, i: int) -> Tree:
-        def from_state(x: Any) -> Any:
-            encoded = not self.storage.is_plain and self.storage.accepts(
-                self.names.stored[0], x.dtype
-            )
-            return jnp.zeros(x.shape) if encoded else zero_update(x)
-
-        if self.held[i] is not None and self.columns.weight is not None:
+        grad = self.columns.grad[i]
+        held = [(storage, stored[0][i] if stored else grad) for storage, stored in self._entered]
+        if held[0][1] is not None and self.columns.weight is not None:
             return jax.tree.map(zero_update, self.columns.weight[i])
-        return jax.tree.map(from_state, self.held[i])
+        zeros = merged(*(jax.tree.map(functools.partial(_zero, x), part) for x, part in held))
+        if is_gap(zeros) and grad is not None:
+            return zero_update(grad)  # It is frozen.
+        return jax.tree.map(lambda x: None if is_gap(x) else x, zeros, is_leaf=is_gap)
+
+
+def _zero(storage: Storage, x: Any) -> Any:
+    """Returns no update for the weight that a storage's first array stands for."""
+    encoded = not storage.is_plain and storage.accepts(next(iter(storage.arrays)), x.dtype)
+    return jnp.zeros(x.shape) if encoded else zero_update(x)

@@ -25,6 +25,10 @@ class Watch:
         finally:
             self._reports.reset(token)
 
+    @property
+    def is_on(self) -> bool:
+        return self._reports.get() is not None
+
     def report(self, what: object) -> bool:
         """Returns whether anyone is watching."""
         if (reports := self._reports.get()) is not None:
@@ -36,6 +40,9 @@ class Watch:
 building = Watch("building")
 # `init` returns the optimizer itself. That shows where in a state it stands.
 locating = Watch("locating")
+# The backward pass of `value_and_step`, the places of the leaves that it differentiates by, and why
+# it steps none of them early.
+planning = Watch("planning")
 # While this is True, `update` leaves 16-bit weights to its caller. jit's cache knows of it.
 deferred = jax.make_user_context(default_value=False)
 # Those updates are then named this and their `rounding`, which shows in a trace.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import Array
+from jax.typing import ArrayLike
 
 from adam_jax._base.numbers import Numbers
 from adam_jax._base.rule import Rule
@@ -46,6 +47,7 @@ class Scalars(NamedTuple):
     step_size: Array
     decay: Any  # None unless the program decays
     momentum: Any  # None without a trace
+    factor: Any = None  # on the gradient, from clipping or loss scaling
     share: Any = None  # of a cautious step that agrees with the gradient, if that is known
 
 
@@ -55,8 +57,9 @@ class Own(NamedTuple):
     seeds: Seeds
     before: Arrays  # the storage's tables
     after: Arrays
+    scalars: Arrays = ()  # the first of `Scalars`, where each leaf has a count of its own
 
-    def at(self, leaf: int | Array) -> "Own":
+    def at(self, leaf: ArrayLike) -> "Own":
         return jax.tree.map(lambda x: x[leaf], self)
 
 
@@ -108,7 +111,7 @@ class Group:
     program: Program = dataclasses.field(metadata={"static": True})
     ids: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # their places in `own`
     scalars: Array  # `Scalars`, as one vector
-    own: Own | None  # None if nothing is rounded at random
+    own: Own | None  # None if nothing is rounded at random, or counted leaf by leaf
     leaves: list[Leaf]
     # Under vmap, every array has this many more axes in front, along which its instances lie.
     axes: int = dataclasses.field(default=0, metadata={"static": True})

@@ -46,6 +46,7 @@ class Step:
         leaf: Leaf,
     ) -> None:
         self.program, self.leaf, self.dtype = program, leaf, compute_dtype(leaf)
+        scalars = [*own.scalars, *scalars[len(own.scalars) :]] if own else scalars
         self.scalars: Scalars = program.scalars.unflatten(scalars)
         self.before, self.after = (own.before, own.after) if own else ((), ())
         self.noise: Any = own and own.seeds.noise(leaf.grad, position)
@@ -53,6 +54,7 @@ class Step:
 
     def _gradient(self) -> Array:
         g, slots = self.leaf.grad.astype(self.dtype), self.program.rule.slots
+        g = g if self.scalars.factor is None else g * self.scalars.factor
         if not slots:
             return g
         # A square that overflowed would stop this weight for ever. Infinity is not cut down
@@ -126,7 +128,7 @@ class Step:
         """Returns the leaf's results, given the moments from `advance`."""
         program, leaf, u = self.program, self.leaf, self._direction(stored)
         u = self._cautious(u) if program.cautious else u
-        _, step_size, decay, momentum, _ = self.scalars
+        _, step_size, decay, momentum, *_ = self.scalars
         # An infinite weight, as in a mask of logits, stays as it is: its decay would make it NaN.
         if program.trust:
             finite = finite_part(self.weight)

@@ -60,10 +60,22 @@ def reshard(x: Array, like: Array) -> Array:
     return jax.reshard(x, want) if have.spec != want.spec and want.mesh.explicit_axes else x
 
 
+def is_on_host(x: object) -> bool:
+    return isinstance(x, Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
+
+
 def on_device(x: Array) -> Array:
     """Brings an array from host memory: JAX does not mix the two in arithmetic."""
-    on_host = isinstance(x, Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
-    return jax.device_put(x, jax.memory.Space.Device) if on_host else x
+    return jax.device_put(x, jax.memory.Space.Device) if is_on_host(x) else x
+
+
+def on_host(x: Array) -> Array:
+    return x if is_on_host(x) else jax.device_put(x, jax.memory.Space.Host)
+
+
+def placed_like(x: Array, like: object) -> Array:
+    """Sends ``x`` to host memory if ``like`` is there."""
+    return on_host(x) if is_on_host(like) else x
 
 
 def filled_like(weight: Array, value: ArrayLike, dtype: DTypeLike) -> Array:

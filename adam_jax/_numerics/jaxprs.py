@@ -48,3 +48,14 @@ def follow(
             made = inner[0]
         facts.update(zip(eqn.outvars, made, strict=True))
     return list(map(read, jaxpr.outvars))
+
+
+def passed_on(jaxpr: Any) -> list[int | None]:
+    """Returns for each result which input it is, if it was only moved around on its way."""
+    moves = {"transpose", "copy", "name", "stop_gradient", "sharding_constraint", "reshard"}
+
+    def result(eqn: Any, operands: list[int | None], from_inside: bool) -> int | None:
+        is_kept = (from_inside or eqn.primitive.name in moves) and len(set(operands)) == 1
+        return operands[0] if is_kept else None
+
+    return follow(jaxpr, range(len(jaxpr.invars)), lambda _: None, result)

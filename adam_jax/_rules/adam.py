@@ -93,6 +93,10 @@ def adam(
             "compensated" (with a 1-byte residual) or "nearest".
         backend: "auto" uses the CPU kernel where it is faster, "kernel" wherever it can run, and
             "xla" never.
+        counts: "leaf", "row" or "column" gives each of those a step count of its own, for its bias
+            correction. That suits `Rows`, and weights that join a run late.
+        groups: Other settings for some leaves, as in ``{"embed": {"lr_scale": 10}, "encoder":
+            {"frozen": True}}``. A key is a `mask` or its patterns, and the first match wins.
 
     >>> tx = adam_jax.adam(0.1)
     >>> print(f"{tx.update(2.0, tx.init(1.0), 1.0)[0]:.4f}")

@@ -24,7 +24,7 @@ def _states(scale_by: Any) -> tuple[type, ...]:
 
 class RMSProp(Rule):
     slots: ClassVar[tuple[Slot, ...]] = (NU,)
-    hypers = DECAY, EPS, Hyper("initial_scale", 0.0, schedulable=False)
+    hypers: tuple[Hyper, ...] = DECAY, EPS, Hyper("initial_scale", 0.0, schedulable=False)
     state, uncounted_state = _states(optax.scale_by_rms)
     elementwise = True
 

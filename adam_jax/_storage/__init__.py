@@ -1,7 +1,7 @@
 """The ways to keep a rule's slots, by the name that the option ``storage`` takes."""
 
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from adam_jax._base.rule import Slot
 from adam_jax._storage.floats import Floats
@@ -47,3 +47,9 @@ def storage_of(node: object) -> Storage | None:
 
 def holds_moments(node: object) -> bool:
     return storage_of(node) is not None
+
+
+def first_tree(state: tuple) -> Any:
+    """Returns a tree like the weights from a part of a state that `holds_moments`."""
+    storage: Any = storage_of(state)
+    return storage.unwrap(state).trees[0]

@@ -75,6 +75,7 @@ class Storage(Value):
     tables: ClassVar[tuple[str, ...]] = ()
     # A NamedTuple with a field for each array and table. Any other field is a step count.
     state: type | None = None
+    dtypes = Dtypes()
     largest_gradient: ClassVar[float] = np.inf
     elementwise: ClassVar[bool] = False  # as in `Rule`
     is_plain: ClassVar[bool] = False  # whether the arrays are the slots themselves

@@ -28,16 +28,16 @@ def encode(storage: Storage, moments: Sequence[Array], old: Arrays | None, noise
     return tuple(new)
 
 
-def _transposed(tree: Tree, rows: list[Arrays], width: int) -> tuple[Tree, ...]:
+def transposed(tree: Tree, rows: list[Arrays], width: int) -> tuple[Tree, ...]:
     structure = jax.tree.structure(tree)
     return tuple(jax.tree.unflatten(structure, [row[i] for row in rows]) for i in range(width))
 
 
-def _holds(storage: Storage, stored: Arrays) -> bool:
+def holds(storage: Storage, stored: Arrays) -> bool:
     return storage.accepts(next(iter(storage.arrays)), jax.dtypes.result_type(stored[0]))
 
 
-def _leaves(trees: Sequence[Tree]) -> list[Arrays]:
+def by_leaf(trees: Sequence[Tree]) -> list[Arrays]:
     return list(zip(*map(jax.tree.leaves, trees), strict=True))
 
 
@@ -73,7 +73,7 @@ def init(
             moments = [filled_like(weight, x, jnp.float32) for x in values]
             stored, tables = _encoded(storage, moments, None, tables, count, leaf)
         rows.append(stored)
-    return Held(count, _transposed(params, rows, len(storage.arrays)), tables)
+    return Held(count, transposed(params, rows, len(storage.arrays)), tables)
 
 
 # Leaf by leaf, this and `_decoded` compile once for each shape, however many leaves there are.
@@ -101,6 +101,19 @@ def _decoded(storage: Storage, axes: int, stored: Arrays, tables: Arrays, leaf: 
     return read(*jax.tree.map(on_device, (stored, tables)))
 
 
+def read_leaf(storage: Storage, stored: Arrays, tables: Arrays, leaf: int) -> Arrays:
+    return stored if storage.is_plain else _decoded(storage, 0, stored, tables, leaf)
+
+
+def write_leaf(
+    storage: Storage, moments: Arrays, old: Arrays, tables: Arrays, count: Any, leaf: int
+) -> tuple[Arrays, Arrays]:
+    """Returns a leaf's arrays for these moments, and the tables with its new entries."""
+    if storage.is_plain:
+        return moments, tables
+    return _encoded(storage, moments, old, tables, count, leaf)
+
+
 def read(storage: Storage, held: Held) -> dict[str, Tree]:
     """Returns each slot as a tree of floats. An untrained weight has its zeros there."""
     names, moments = [slot.name for slot in storage.slots], held.trees
@@ -108,10 +121,10 @@ def read(storage: Storage, held: Held) -> dict[str, Tree]:
         count, *tables = jax.tree.leaves((held.step, held.tables))  # Flax NNX has each in a box.
         decode = functools.partial(_decoded, storage, jnp.ndim(count))
         rows = [
-            decode(x, tuple(tables), leaf) if _holds(storage, x) else x[:1] * len(names)
-            for leaf, x in enumerate(_leaves(held.trees))
+            decode(x, tuple(tables), leaf) if holds(storage, x) else x[:1] * len(names)
+            for leaf, x in enumerate(by_leaf(held.trees))
         ]
-        moments = _transposed(held.trees[0], rows, len(names))
+        moments = transposed(held.trees[0], rows, len(names))
     return dict(zip(names, moments, strict=True))
 
 
@@ -120,8 +133,8 @@ def write(storage: Storage, held: Held, moments: dict[str, Tree]) -> Held:
     given, tables, rows = [moments[slot.name] for slot in storage.slots], held.tables, []
     if storage.is_plain:
         return held._replace(trees=tuple(given))
-    for leaf, (old, new) in enumerate(zip(_leaves(held.trees), _leaves(given), strict=True)):
-        if _holds(storage, old):
+    for leaf, (old, new) in enumerate(zip(by_leaf(held.trees), by_leaf(given), strict=True)):
+        if holds(storage, old):
             old, tables = _encoded(storage, new, old, tables, held.step, leaf)
         rows.append(old)
-    return Held(held.step, _transposed(held.trees[0], rows, len(storage.arrays)), tables)
+    return Held(held.step, transposed(held.trees[0], rows, len(storage.arrays)), tables)

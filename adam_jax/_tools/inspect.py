@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from adam_jax._base import names
 from adam_jax._base.fields import find, find_one
 from adam_jax._base.types import Tree
 from adam_jax._engine.optimizer import Optimizer
+from adam_jax._engine.state import is_moments, storage_states
 from adam_jax._numerics.arrays import is_gap, is_narrow, is_trained
 from adam_jax._storage import checks, holds_moments, storage_of, trees
 from adam_jax._storage.interface import Held, Storage
@@ -16,9 +18,9 @@ from adam_jax._tools import neighbours
 from adam_jax._tools.neighbours import Link, Place
 
 
-def _moment_state(state: Tree) -> Any:
+def _storage_states(state: Tree) -> list[Any]:
     remedy = "Pass the state of an adam_jax optimizer."
-    return find_one(state, holds_moments, "set of moments", remedy)
+    return storage_states(find_one(state, is_moments, "set of moments", remedy))
 
 
 def opened(node: Tree) -> tuple[Storage, Held]:
@@ -33,7 +35,7 @@ def read_slots(state: Tree) -> dict[str, Tree]:
     >>> sorted(adam_jax.extend.read_slots(adam_jax.amsgrad().init(0.0)))
     ['mu', 'nu', 'nu_max']
     """
-    slots = trees.read(*opened(_moment_state(state)))
+    slots = names.merged(*(trees.read(*opened(part)) for part in _storage_states(state)))
     return jax.tree.map(lambda x: x.astype(jnp.float32) if is_narrow(x.dtype) else x, slots)
 
 
@@ -76,14 +78,14 @@ def moments(state: Tree) -> tuple[Any, Any]:
     """Returns ``(mu, nu)`` as float trees, whatever the storage, without bias correction.
 
     The optimizer may be inside a chain or a wrapper. They are the first signed slot and the first
-    unsigned one, or None, as ``mu`` is for plain RMSProp.
+    unsigned one, or None, as ``mu`` is for plain RMSProp. A frozen leaf has a `FrozenState`.
 
     >>> tx = adam_jax.adam(b1=0.5, b2=0.75)
     >>> _, state = tx.update(2.0, tx.init(0.0))
     >>> print(*adam_jax.moments(state))
     1.0 1.0
     """
-    values, storage = read_slots(state), opened(_moment_state(state))[0]
+    values, storage = read_slots(state), opened(_storage_states(state)[0])[0]
     mu, nu = ([values[x.name] for x in storage.slots if x.signed is s] for s in (True, False))
     return next(iter(mu), None), next(iter(nu), None)
 
@@ -95,7 +97,7 @@ def step_count(state: Tree) -> jax.Array:
     >>> print(adam_jax.step_count(tx.update(1.0, tx.init(0.0))[1]))
     1
     """
-    found = _moment_state(state)
+    found = _storage_states(state)[0]
     if (count := opened(found)[1].step) is None:
         schedules = find(state, lambda x: isinstance(x, optax.ScaleByScheduleState))
         if len(schedules) != 1:
@@ -107,13 +109,16 @@ def step_count(state: Tree) -> jax.Array:
     return jax.tree.leaves(count)[0]
 
 
-def learning_rate(tx: optax.GradientTransformation, state: Tree) -> jax.Array:
+def learning_rate(tx: optax.GradientTransformation, state: Tree, group: Any = None) -> jax.Array:
     """Returns the learning rate that ``tx``'s next step will use.
 
     The optimizer may be inside a chain or a wrapper. Its rate is multiplied by the factors of later
     links, and it is an error (under ``jit``, NaN) if one cannot be read. Under
     ``inject_hyperparams`` the rate is the value in the state, which for a schedule is that of the
     latest step.
+
+    Args:
+        group: A key of the optimizer's ``groups``, for that group's rate times its ``lr_scale``.
 
     >>> schedule = optax.scale_by_schedule(optax.linear_schedule(1.0, 0.0, 4))
     >>> tx = adam_jax.chain(optax.clip(1.0), adam_jax.adam(2.0), schedule)
@@ -143,8 +148,21 @@ def learning_rate(tx: optax.GradientTransformation, state: Tree) -> jax.Array:
     # A leaf with a factor of 0 is frozen.
     alike = jnp.all((factors == factor) | (factors == 0))
     factor = _checked(factor, alike, f"The links scale the leaves differently, so {several}")
+    if group is not None:
+        return jnp.asarray(_group_rate([place.link for place in found], group) * factor, float)
     rates = [_own_rate(place.link) for place in found]
     return jnp.asarray(jnp.max(jnp.array(rates, float)) * factor, float)
+
+
+def _group_rate(links: list[Link], key: Any) -> Any:
+    for link in links:
+        for number, group in enumerate(link.outline.groups, 1):
+            if group.key == key:
+                own = neighbours.numbers(link)[number]
+                rate = _own_rate(link) if own.learning_rate is None else own.learning_rate
+                return rate * (1 if own.lr_scale is None else own.lr_scale) if group.recipe else 0
+    keys = [group.key for link in links for group in link.outline.groups]
+    raise ValueError(f"group={key!r} is none of tx's. Pass one of {keys}, or leave it out.")
 
 
 def _has_rate(link: Link) -> bool:
@@ -166,7 +184,7 @@ def _checked(value: Any, is_right: Any, message: str) -> Any:
 
 def _own_rate(link: Link) -> Any:
     if link.injection is None:
-        return neighbours.numbers(link).learning_rate
+        return neighbours.numbers(link)[0].learning_rate
     first, now = link.injection.outline.hyperparams, link.injection.state.hyperparams
     name = "learning_rate" if "learning_rate" in now else "step_size"
     given = link.outline.settings.learning_rate

@@ -11,12 +11,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from adam_jax._base import names
 from adam_jax._base.types import Tree
 from adam_jax._engine import transform
 from adam_jax._engine.optimizer import Optimizer
 from adam_jax._engine.settings import Settings
+from adam_jax._engine.state import is_moments, storage_states
 from adam_jax._engine.watch import locating
-from adam_jax._storage import holds_moments, storage_of
+from adam_jax._storage import first_tree
 
 # Too small for any clipping, and a power of two, so that it adds no rounding.
 _SMALL = 2.0**-30
@@ -62,7 +64,7 @@ class Effect(NamedTuple):
     always: Any = True  # False if it also clips, or averages over steps
 
 
-def _outline(tx: optax.GradientTransformation) -> Any:
+def outline_of(tx: optax.GradientTransformation) -> Any:
     outlines = []
 
     def init(stand_in: Any) -> tuple:
@@ -85,8 +87,13 @@ def _outline(tx: optax.GradientTransformation) -> Any:
     return jax.tree.map(lambda x: _PER_WEIGHT if is_weights(x) else x, outline, is_leaf=is_weights)
 
 
+def optax_state(state: Tree) -> Tree:
+    """Returns plain arrays, also from an ``nnx.Optimizer`` or a ``TrainState``."""
+    return names.unboxed(state if isinstance(state, tuple) else getattr(state, "opt_state", state))
+
+
 def places(tx: optax.GradientTransformation, state: Tree) -> list[Place]:
-    outline = _outline(tx)
+    outline, state = outline_of(tx), optax_state(state)
     tree: Any = jax.tree.structure(outline)
     try:
         tree.flatten_up_to(state)
@@ -144,17 +151,14 @@ def _in_order(link: Link) -> list[Link]:
 
 def weights_like(state: Tree) -> Any:
     """Returns the last tree in ``state`` that has a moment for each weight, or else one weight."""
-    found = list(filter(holds_moments, jax.tree.leaves(state, holds_moments)))
-    storage = storage_of(found[-1]) if found else None
-    return storage.unwrap(found[-1]).trees[-1] if storage else 0.0
+    if not (found := list(filter(is_moments, jax.tree.leaves(state, is_moments)))):
+        return 0.0
+    return names.merged(*map(first_tree, storage_states(found[-1])))
 
 
-def numbers(link: Link) -> Settings:
-    """Returns the hyperparameters for the next step of the optimizer at ``link``."""
-    optimizer = link.outline
-    counts = optimizer.form.split(link.state, batched=True).counts
-    unboxed = (None if x is None else jax.tree.leaves(x)[0] for x in counts)
-    return optimizer.settings.at(optimizer.rule.hypers, counts._make(unboxed))
+def numbers(link: Link) -> list[Settings]:
+    """Returns the hyperparameters for the next step of the optimizer, and of its groups."""
+    return link.outline.values(link.outline.form.split(link.state, batched=True).counts)
 
 
 def effect(link: Link, weights: Tree) -> Effect:
@@ -163,7 +167,7 @@ def effect(link: Link, weights: Tree) -> Effect:
     if isinstance(outline, Optimizer):
         if outline.rule.slots or (link.injection and outline.settings.learning_rate is not None):
             return Effect(holds=False)
-        rate = numbers(link).learning_rate
+        rate = numbers(link)[0].learning_rate
         return Effect(1.0 if rate is None else -rate, always=not outline.recipe.corrected)
     if isinstance(outline, optax.contrib.ReduceLROnPlateauState):
         return Effect(jax.tree.leaves(link.state.scale)[0].astype(float))

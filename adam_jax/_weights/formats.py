@@ -87,6 +87,13 @@ class Stochastic(WeightFormat):
 class Compensated(WeightFormat):
     name, residual_dtype = "compensated", np.dtype(np.int8)
 
+    @staticmethod
+    def remainder(exact: Array, weight: Array) -> Array:
+        """Returns the residual with which a 16-bit weight stands for the one it was cast from."""
+        start = weight.astype(jnp.float32)
+        lost = (exact - start).astype(jnp.float32)
+        return _byte(lost * inverse(spacing(start, weight.dtype, 256)) + 0.5)
+
     def move(self, weight: Array, u: Array, residual: Any, noise: Noise, dtype: Any) -> Moved:
         start, narrow = weight.astype(jnp.float32), weight.dtype
         finite = finite_part(start)

@@ -8,13 +8,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from adam_jax._base import hyper
-from adam_jax._base.fields import part_of
-from adam_jax._base.types import Scalar, Transformation, Tree
-from adam_jax._engine import transform
-from adam_jax._engine.transform import Transform
+from adam_jax._base import fields, hyper, names
+from adam_jax._base.types import Number, Transformation, Tree
+from adam_jax._engine import frozen, transform
+from adam_jax._engine.pending import Pending
+from adam_jax._engine.transform import Wrapper
 from adam_jax._numerics.arrays import is_none, is_trained, on_device, reshard, wide_dtype
 from adam_jax._numerics.rates import Rate, inverse_correction
+from adam_jax._streams import host
 from adam_jax._wrappers import checks, last, stepping
 
 
@@ -26,6 +27,19 @@ class AverageState(NamedTuple):
     inner_state: Any
 
 
+class ScheduledAverageState(NamedTuple):
+    """As `AverageState`, where the decay is a schedule."""
+
+    count: Any  # type: ignore[assignment]
+    average: Any
+    inner_state: Any
+    total_gain: Any  # 1 less the product of the decays so far
+
+
+UNKNOWN_GAIN = -1.0  # after a constant decay, which is then taken to be like the next
+AVERAGES = AverageState, ScheduledAverageState
+
+
 def _start(weight: Any) -> jax.Array:
     if not is_trained(weight):
         return jnp.zeros(jnp.shape(weight), jnp.float32)
@@ -33,10 +47,19 @@ def _start(weight: Any) -> jax.Array:
 
 
 @functools.partial(jax.jit, inline=True)
-def _add(count: Any, average: Tree, params: Tree, decay: Any, gain: Any) -> Any:
+def _add(count: Any, total: Any, average: Tree, params: Tree, decay: Any, gain: Any) -> Any:
+    """Returns the total gain and the average after step ``count``."""
     # The corrected average follows the same rule as the plain one, with a corrected gain.
-    gain = gain * inverse_correction(count.astype(float) * Rate.of(decay, gain).log)
-    rate = Rate.of(1 - gain, gain)
+    correction = inverse_correction(count.astype(float) * Rate.of(decay, gain).log)
+    share = gain * correction
+    if total is not None:
+        new = jnp.where(total < 0, 1 / correction, total + gain * (1 - total))
+        # Until a decay is below 1, the average follows the weights.
+        share, total = (
+            jnp.where(new == 0, 1, gain / jnp.where(new == 0, 1, new)),
+            new.astype(total.dtype),
+        )
+    rate = Rate.of(1 - share, share)
 
     def add(old: Tree, weight: Any) -> Any:
         if not is_trained(weight):
@@ -44,38 +67,42 @@ def _add(count: Any, average: Tree, params: Tree, decay: Any, gain: Any) -> Any:
         weight = reshard(weight.astype(old.dtype), old)
         return Rate(*(x.astype(old.dtype) for x in rate)).average(old, weight)
 
-    return jax.tree.map(add, average, params)
-
-
-def _check_average(state: AverageState, grads: Tree, params: Tree) -> None:
-    checks.like_weights("AverageState.average", state.average, grads, params)
+    return total, jax.tree.map(add, average, params)
 
 
 @dataclass(frozen=True, eq=False)
-class Average(Transform):
-    inner: Any
+class Average(Wrapper):
     decay: Any
 
-    @property
-    def rounds(self) -> bool:
-        return transform.rounds(self.inner)
+    def schedulable(self) -> list[Any]:
+        return [self.decay]
 
-    def init(self, params: Tree) -> AverageState:
-        count = jnp.zeros((), jnp.int32)
-        return AverageState(count, jax.tree.map(_start, params), self.inner.init(params))
+    def init(self, params: Tree) -> Tree:
+        count, inner = jnp.zeros((), jnp.int32), self.inner.init(params)
+        average = jax.tree.map(_start, frozen.dropped(params, frozen.in_state(inner)))
+        if callable(self.decay):
+            return ScheduledAverageState(count, average, inner, jnp.zeros((), float))
+        return AverageState(count, average, inner)
 
     def _check(self, grads: Tree, state: Tree, params: Tree) -> None:
-        checks.state(state, AverageState, count=jnp.integer)
-        _check_average(state, grads, params)
+        if callable(self.decay):
+            checks.state(state, ScheduledAverageState, count=jnp.integer, total_gain=jnp.floating)
+        else:
+            checks.state(state, AverageState, count=jnp.integer)
+        grads = frozen.dropped(Pending.of(grads).grads, frozen.in_state(state))
+        checks.like_weights("AverageState.average", state.average, grads, params)
 
-    def _after(self, state: AverageState, params: Tree, inner: Tree) -> AverageState:
-        count = optax.safe_increment(state.count)
-        # An Equinox model has leaves that are no arrays, where the state has None.
+    def _after(self, state: Tree, params: Tree, inner: Tree) -> Tree:
+        count, total = optax.safe_increment(state.count), getattr(state, "total_gain", None)
+        decay = hyper.DECAY.scalar(self.decay(state.count)) if callable(self.decay) else self.decay
         params = jax.tree.map(
             lambda a, p: a if a is None else p, state.average, params, is_leaf=is_none
         )
-        average = _add(count, state.average, params, self.decay, 1 - self.decay)
-        return AverageState(count, average, inner)
+        total, average = host.in_turn(
+            lambda old: _add(count, total, old, params, decay, 1 - decay), state.average
+        )
+        state = state._replace(count=count, average=average, inner_state=inner)
+        return state if total is None else state._replace(total_gain=total)
 
     def update(self, grads: Tree, state: Tree, params: Tree, **extra: Any) -> tuple[Tree, Tree]:
         if params is None:
@@ -92,16 +119,18 @@ class Average(Transform):
 
     def step(self, params: Tree, grads: Tree, state: Tree, **extra: Any) -> tuple[Tree, Tree]:
         self._check(grads, state, params)
-        params, inner = stepping.step(self.inner, params, grads, state.inner_state, **extra)
+        params, inner = stepping.run(self.inner, params, grads, state.inner_state, **extra)
         return params, self._after(state, params, inner)
 
 
-def average_weights(tx: optax.GradientTransformation, decay: Scalar = 0.999) -> Transformation:
+def average_weights(tx: optax.GradientTransformation, decay: Number = 0.999) -> Transformation:
     """Runs ``tx`` and keeps an average of the weights after each step, in float32 at least.
 
     ::
 
         a = decay a + (1 - decay) w          averaged_weights = a / (1 - decay^t)
+
+    ``decay`` may be a schedule, whose values' product then takes the place of ``decay^t``.
 
     >>> tx = adam_jax.average_weights(optax.sgd(1.0), decay=0.5)
     >>> w, state = adam_jax.step(tx, 0.0, -3.0, tx.init(0.0))
@@ -109,7 +138,7 @@ def average_weights(tx: optax.GradientTransformation, decay: Scalar = 0.999) -> 
     >>> print(f"{w} {adam_jax.averaged_weights(state, w):.4f}")
     6.0 5.0000
     """
-    decay = hyper.DECAY.check(hyper.DECAY.scalar(decay))
+    decay = hyper.DECAY.check(decay)
     return Average(checks.transformation(tx), decay).as_optax()
 
 
@@ -120,13 +149,17 @@ def averaged_weights(state: Tree, params: Tree) -> Any:
     >>> print(adam_jax.averaged_weights(tx.init(2.0), 2.0))
     2.0
     """
+    remedy = "Wrap the optimizer in average_weights."
+    found = fields.find_one(state, lambda x: isinstance(x, AVERAGES), "AverageState", remedy)
+    averages = names.leaves(found.average)
+    fields.check_belongs("average", found.average, params)
 
-    def read(average: Tree, weight: Any) -> Any:
-        if average is None or not is_trained(weight):
+    def read(name: str, weight: Any) -> Any:
+        if name not in averages or not is_trained(weight):
             return weight
         # A copy, so that it outlives a state that is donated.
-        return reshard(jnp.array(average, jnp.result_type(weight), copy=True), weight)
+        return reshard(
+            jnp.array(on_device(averages[name]), jnp.result_type(weight), copy=True), weight
+        )
 
-    found = part_of(state, AverageState, "average_weights")
-    _check_average(found, None, params)
-    return jax.tree.map(read, found.average, params, is_leaf=is_none)
+    return names.mapped(read, params)

@@ -10,18 +10,19 @@ import numpy as np
 import optax
 from jax import lax
 
-from adam_jax._base import rows
-from adam_jax._base.rows import is_none_or_rows
+from adam_jax._base import names, rows
+from adam_jax._base.rows import is_none_or_rows, is_rows
 from adam_jax._base.types import Tree
-from adam_jax._engine import transform
-from adam_jax._engine.transform import Transform
+from adam_jax._engine import frozen, transform
+from adam_jax._engine.pending import Pending
+from adam_jax._engine.transform import Wrapper
 from adam_jax._numerics.arrays import is_narrow, is_none, is_trained, reshard, zero_update
 from adam_jax._numerics.tracing import is_traced
-from adam_jax._wrappers import stepping, unused
+from adam_jax._wrappers import means, stepping, unused
 
-# (whether to run, the inner state, a mean) -> (the inner state, the mean). Unless it is None, the
-# mean takes the gradients' place, and is cleared once it has been used.
-Run = Callable[[Any, Any, Any], tuple[Any, Any]]
+# (whether to run, the inner state, gradients, a mean, extra arguments) -> (inner state, the mean).
+# Where it is not None, the mean takes the gradients' place, and is cleared once it has been used.
+Run = Callable[[Any, Any, Pending, Any, dict[str, Any]], tuple[Any, Any]]
 
 
 def _like(x: Any, was: Any) -> Any:
@@ -94,60 +95,64 @@ def _run(
 
 
 @dataclass(frozen=True, eq=False)
-class Gate(Transform):
+class Gate(Wrapper):
     """A subclass writes `advance` once, and gets ``update`` and ``step`` from it."""
 
-    inner: Any
-
-    @property
-    def rounds(self) -> bool:
-        return transform.rounds(self.inner)
-
-    def check(self, grads: Tree, state: Tree, params: Tree) -> None:
+    def check(self, state: Tree) -> None:
         """Refuses a state whose own fields do not fit."""
         raise NotImplementedError
 
-    def advance(self, run: Run, grads: Tree, state: Tree, params: Tree) -> Any:
+    def advance(self, run: Run, given: Pending, state: Tree, params: Tree, extra: Any) -> Any:
         """Calls ``run`` once, and returns the new state."""
         raise NotImplementedError
 
+    def _handed(self, given: Pending, grads: Tree, inner: Tree, params: Tree) -> Pending:
+        if transform.own_transform(self.inner) is None:
+            grads = frozen.filled(grads, frozen.in_state(inner), params)
+        return given.on(grads)
+
     def step(self, params: Tree, grads: Tree, state: Tree, **extra: Any) -> tuple[Tree, Tree]:
-        grads = _as_floats(grads, params)
-        self.check(grads, state, params)
+        self.check(state)
 
-        def step(grads: Tree, weights: Tree, inner: Tree) -> Any:
-            return stepping.step(self.inner, weights, grads, inner, **extra)
-
-        def run(due: Any, inner: Tree, mean: Tree) -> tuple[Tree, Tree]:
+        def run(due: Any, inner: Tree, given: Pending, mean: Tree, extra: Any) -> tuple[Tree, Tree]:
             nonlocal params
-            params, inner, mean = _run(due, step, grads, (params, inner, mean), in_place=True)
+
+            def step(grads: Tree, weights: Tree, inner: Tree) -> Any:
+                grads = self._handed(given, grads, inner, weights).reading(params, weights)
+                return stepping.run(self.inner, weights, grads, inner, **extra)
+
+            params, inner, mean = _run(due, step, given.grads, (params, inner, mean), in_place=True)
             return inner, mean
 
-        state = self.advance(run, grads, state, params)
+        state = self.advance(run, _as_floats(Pending.of(grads), params), state, params, extra)
         return params, state
 
     def update(self, grads: Tree, state: Tree, params: Tree, **extra: Any) -> tuple[Tree, Tree]:
-        rows.refuse(grads)
-        grads = _as_floats(grads, params)
-        self.check(grads, state, params)
-        updates = None
+        first, updates = _as_floats(Pending.of(grads), params), None
+        rows.refuse(first.grads)
+        self.check(state)
 
-        def inner_update(grads: Tree, inner: Tree) -> Any:
-            return transform.update(self.inner, grads, inner, params, **extra)
-
-        def update(grads: Tree, zeros: Tree, inner: Tree) -> Any:
-            new, inner = inner_update(grads, inner)
-            return jax.tree.map(_trained_or, grads, new, zeros, is_leaf=is_none), inner
-
-        def run(due: Any, inner: Tree, mean: Tree) -> tuple[Tree, Tree]:
+        def run(due: Any, inner: Tree, given: Pending, mean: Tree, extra: Any) -> tuple[Tree, Tree]:
             nonlocal updates
-            like = _stand_ins(inner_update, grads, inner, mean) if params is None else params
+
+            def inner_update(grads: Tree, inner: Tree) -> Any:
+                grads = self._handed(given, grads, inner, params)
+                return transform.update(self.inner, grads, inner, params, **extra)
+
+            def update(grads: Tree, zeros: Tree, inner: Tree) -> Any:
+                new, inner = inner_update(grads, inner)
+                return jax.tree.map(_trained_or, grads, new, zeros, is_leaf=is_none), inner
+
+            grads = Pending(first.grads, widens=first.widens).settled()
+            like = params
+            if params is None:
+                like = names.merged(grads, _stand_ins(inner_update, given.grads, inner, mean))
             zeros = jax.tree.map(_no_update, grads, like, is_leaf=is_none)
             # Unlike a loop, a branch can be differentiated in reverse.
-            updates, inner, mean = _run(due, update, grads, (zeros, inner, mean), in_place=False)
+            updates, inner, mean = _run(due, update, given.grads, (zeros, inner, mean), False)
             return inner, mean
 
-        state = self.advance(run, grads, state, params)
+        state = self.advance(run, first, state, params, extra)
         return updates, state
 
 
@@ -160,7 +165,7 @@ def _stand_ins(update: Callable[..., Any], grads: Tree, inner: Tree, mean: Tree)
     return unused.filled(grads, mean, unused.absent(grads, mean, updates))
 
 
-def _as_floats(grads: Tree, params: Tree) -> Any:
+def _as_floats(given: Pending, params: Tree) -> Pending:
     """An integer gradient of a float weight is a gradient like any other."""
 
     def convert(grad: Any, weight: Any) -> Any:
@@ -168,14 +173,16 @@ def _as_floats(grads: Tree, params: Tree) -> Any:
         return jnp.asarray(grad, float) if whole and is_trained(weight) else grad
 
     if params is None:
-        return grads
-    return jax.tree.map(convert, grads, params, is_leaf=is_none_or_rows)
+        return given
+    return given.on(jax.tree.map(convert, given.grads, params, is_leaf=is_none_or_rows))
 
 
 def _given(grads: Tree, mean: Tree) -> Any:
-    if mean is None:
-        return grads
-    return jax.tree.map(_trained_or, grads, mean, grads, is_leaf=is_none)
+    def given(grad: Any, mean: Any) -> Any:
+        is_sparse = is_rows(grad) and mean is not None
+        return means.touched(mean) if is_sparse else _trained_or(grad, mean, grad)
+
+    return grads if mean is None else jax.tree.map(given, grads, mean, is_leaf=is_none_or_rows)
 
 
 def _cleared_after(mean: Tree, weight: Any) -> Any:

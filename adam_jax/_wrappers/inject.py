@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from adam_jax._base import hyper
 from adam_jax._base.hyper import Hyper
 from adam_jax._base.types import Transformation, Tree
 from adam_jax._engine import transform, watch
+from adam_jax._engine.pending import Pending
 from adam_jax._engine.transform import Transform
 from adam_jax._numerics.arrays import is_narrow, is_trained
 from adam_jax._wrappers import checks, stepping
@@ -31,20 +32,22 @@ class Injected(Transform):
     static: dict[str, Any]
     dtype: Any
     numbers: tuple[str, ...] = ()  # the arguments that are known to be hyperparameters
+    takes_pending = True
 
     def schedulable(self) -> Iterable[Any]:
-        return [*self.arguments.values(), *(self.static.get(name) for name in self.numbers)]
+        groups = self.static.get("groups")
+        groups = groups.values() if isinstance(groups, Mapping) else ()
+        numbers = [x for given in groups for x in jax.tree.leaves(given) if not isinstance(x, type)]
+        return [*self.arguments.values(), *map(self.static.get, self.numbers), *numbers]
 
-    def _wrapped(self, applies: bool) -> Any:
+    def _wrapped(self, run: Callable[..., Any] | None = None) -> Any:
+        """Returns Optax's wrapper, whose update is ``run(the optimizer, its state)``."""
+
         def factory(**values: Any) -> Any:
             tx = self.factory(**values, **self.static)
-            if not applies:
-                return tx
             # Optax hands back whatever the inner update returns, so that can be the new weights.
-            return optax.GradientTransformationExtraArgs(
-                tx.init,
-                lambda g, state, params, **extra: stepping.step(tx, params, g, state, **extra),
-            )
+            update: Any = run and (lambda _, state, params, **extra: run(tx, state))
+            return optax.GradientTransformationExtraArgs(tx.init, update)
 
         keyword = inspect.Parameter.KEYWORD_ONLY
         signature = inspect.Signature([inspect.Parameter(name, keyword) for name in self.arguments])
@@ -55,6 +58,10 @@ class Injected(Transform):
     @property
     def rounds(self) -> bool:
         return transform.rounds(self.first())
+
+    @property
+    def needs_whole(self) -> str | None:
+        return transform.needs_whole(self.first())
 
     def first(self) -> Any:
         """Shows the factory the first values. Under ``jit`` it sees tracers, and cannot check."""
@@ -82,13 +89,15 @@ class Injected(Transform):
         return state
 
     def init(self, params: Tree) -> Tree:
-        return self._wrapped(False).init(params)
+        return self._wrapped().init(params)
 
     def update(self, grads: Tree, state: Tree, params: Tree, **extra: Any) -> tuple[Tree, Tree]:
-        return self._wrapped(False).update(grads, self._checked(state), params, **extra)
+        wrapped = self._wrapped(lambda tx, x: transform.update(tx, grads, x, params, **extra))
+        return wrapped.update(Pending.of(grads).grads, self._checked(state), params, **extra)
 
     def step(self, params: Tree, grads: Tree, state: Tree, **extra: Any) -> tuple[Tree, Tree]:
-        return self._wrapped(True).update(grads, self._checked(state), params, **extra)
+        wrapped = self._wrapped(lambda tx, x: stepping.run(tx, params, grads, x, **extra))
+        return wrapped.update(Pending.of(grads).grads, self._checked(state), params, **extra)
 
 
 def _stored(dtype: Any) -> Any:

@@ -15,8 +15,16 @@ from jax import Array, lax
 
 from adam_jax._base.fields import find
 from adam_jax._base.types import Tree
-from adam_jax._engine import checks, watch
-from adam_jax._numerics.arrays import is_narrow, is_none, is_trained, reshard, wide_dtype
+from adam_jax._engine import checks, frozen, watch
+from adam_jax._numerics.arrays import (
+    is_narrow,
+    is_none,
+    is_trained,
+    on_device,
+    placed_like,
+    reshard,
+    wide_dtype,
+)
 from adam_jax._numerics.noise import Noise, Seeds, element_index
 from adam_jax._weights import FORMATS
 from adam_jax._weights.formats import CompensationState, Stochastic, WeightFormat
@@ -48,7 +56,7 @@ def is_needed(params: Tree) -> bool:
 def _moved(
     rounding: WeightFormat, applies: bool, dtype: Any, arrays: list[Any], clock: Any, leaf: Any
 ) -> tuple[Array, Any]:
-    placed: list[Any] = [x if x is None else reshard(x, arrays[0]) for x in arrays]
+    placed: list[Any] = [x if x is None else reshard(on_device(x), arrays[0]) for x in arrays]
     weight, update, residual, grad = placed
     if not (counted := clock is not None):
         # A 16-bit gradient has few values. The whole leaf changes whenever any weight in it moves.
@@ -62,6 +70,7 @@ def _moved(
     noise = noise if counted else noise.scrambled()
     moved = rounding.move(weight, update.astype(wide_dtype(update)), residual, noise, dtype)
     residual = None if moved.residual is None else reshard(moved.residual, arrays[2])
+    residual = None if residual is None else placed_like(residual, arrays[2])
     return moved.weight if applies else reshard(moved.update, arrays[1]), residual
 
 
@@ -69,6 +78,7 @@ def run(
     update: Callable[[], tuple[Tree, Tree]], grads: Tree, state: Tree, params: Tree, applies: bool
 ) -> tuple[Tree, Tree]:
     """Calls ``update``. Returns the new weights if ``applies``, else the updates; and the state."""
+    grads = frozen.dropped(grads, frozen.in_state(state))  # so that XLA need not compute those
     weights, given, old = _by_path(params), _by_path(grads), _by_path(state)
     # Within its part of the state, a residual stands at its weight's own path.
     residuals = {p[1:]: (*at, *p) for at, part in find(state, _is_residual) for p in _by_path(part)}

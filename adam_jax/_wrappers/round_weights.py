@@ -9,6 +9,7 @@ import optax
 from adam_jax._base import rows
 from adam_jax._base.types import Transformation, Tree
 from adam_jax._engine.build import Rounding, build
+from adam_jax._engine.pending import Pending
 from adam_jax._rules.links import Identity
 from adam_jax._wrappers.stepping import Chain
 
@@ -26,13 +27,13 @@ class _Rounded(Chain):
     def init(self, params: Tree) -> Tree:
         return self.links[0].init(jax.tree.map(_widened, params)), self.links[1].init(params)
 
-    def _lead(self, grads: Tree, state: Tree, params: Tree, extra: Any) -> tuple[Any, tuple]:
+    def _lead(self, given: Pending, state: Tree, params: Tree, extra: Any) -> tuple[Pending, tuple]:
         # A small update would underflow in float16 before it is rounded.
-        grads, params = jax.tree.map(_widened, (grads, params))
-        return super()._lead(grads, state, params, extra)
+        grads, params = jax.tree.map(_widened, (given.grads, params))
+        return super()._lead(given.on(grads), state, params, extra)
 
     def step(self, params: Tree, grads: Tree, state: Tree, **extra: Any) -> tuple[Tree, Tree]:
-        rows.refuse(grads)
+        rows.refuse(Pending.of(grads).grads)
         return super().step(params, grads, state, **extra)
 
 

@@ -1,6 +1,5 @@
 """Skipping gradients that are not finite or far too large."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,19 +7,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from adam_jax._base import hyper
 from adam_jax._base.fields import part_of
 from adam_jax._base.types import Scalar, Transformation, Tree
+from adam_jax._engine import frozen
+from adam_jax._engine.pending import Pending
 from adam_jax._engine.rows import as_dense
-from adam_jax._numerics.arrays import is_trained, wide_dtype
-from adam_jax._numerics.elementwise import square
 from adam_jax._numerics.rates import Rate
-from adam_jax._numerics.tracing import is_traced
 from adam_jax._wrappers import checks
 from adam_jax._wrappers.gate import Gate, Run
+from adam_jax._wrappers.scale_state import refuse_inside
 
 _WARM_UP = 10  # gradients that are seen before any is called a spike
-_LARGEST = float(jnp.finfo(jnp.float32).max)  # norms are float32
 _MEMORY = 100  # gradients that the usual norm averages
 
 
@@ -34,13 +31,11 @@ class SkipState(NamedTuple):
     inner_state: Any
 
 
-def _total(fn: Any, grads: Tree) -> jax.Array:
-    """Sums ``fn`` over every element of the gradients."""
-    total = jnp.zeros((), jnp.float32)
-    for g in filter(is_trained, jax.tree.leaves(grads)):
-        wide = jnp.asarray(g, wide_dtype(g))
-        total += jnp.sum(fn(wide)).real.astype(jnp.float32)
-    return total
+def measured(given: Pending, state: Tree, params: Tree) -> Pending:
+    """Returns the gradients with their size, without the leaves that ``state`` has frozen."""
+    if given.size is not None:
+        return given
+    return given.measured(as_dense(frozen.dropped(given.grads, frozen.in_state(state)), params)[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,28 +45,25 @@ class Skip(Gate):
 
     def init(self, params: Tree) -> SkipState:
         zeros = [jnp.zeros((), dtype) for dtype in ("int32", "int32", "float32", "int32")]
-        return SkipState._make([*zeros, self.inner.init(params)])
+        inner = self.inner.init(params)
+        refuse_inside(inner, "inside skip_bad_steps", "and would never see an overflow")
+        return SkipState._make([*zeros, inner])
 
-    def check(self, grads: Tree, state: Tree, params: Tree) -> None:
+    def check(self, state: Tree) -> None:
         counters = dict.fromkeys(("skipped", "skipped_in_a_row", "norms_seen"), jnp.integer)
         checks.state(state, SkipState, usual_norm=jnp.floating, **counters)
 
-    def advance(self, run: Run, grads: Tree, state: SkipState, params: Tree) -> SkipState:
-        dense = as_dense(grads, params)[0]
-        if self.max_norm is None and self.spike_ratio is None:
-            # Unlike a norm this cannot overflow, and unlike isfinite it needs no temporary.
-            good = _total(lambda g: g - g, dense) == 0
-        else:
-            norm = jnp.sqrt(_total(square, dense))
-            good = jnp.isfinite(norm)
-            if self.max_norm is not None:
-                good &= norm <= self.max_norm
-            if self.spike_ratio is not None:
-                good, state = self._judge(norm, good, state)
+    def advance(self, run: Run, given: Pending, state: Tree, params: Tree, extra: Any) -> Any:
+        given = measured(given, state, params)
+        norm, good = given.size  # type: ignore[misc]
+        if self.max_norm is not None:
+            good &= norm <= self.max_norm
+        if self.spike_ratio is not None:
+            good, state = self._judge(norm, good & jnp.isfinite(norm), state)
         return state._replace(
             skipped=state.skipped + (~good).astype(jnp.int32),
             skipped_in_a_row=jnp.where(good, 0, state.skipped_in_a_row + 1),
-            inner_state=run(good, state.inner_state, None)[0],
+            inner_state=run(good, state.inner_state, given, None, extra)[0],
         )
 
     def _judge(self, norm: Any, good: Any, state: SkipState) -> tuple[Any, SkipState]:
@@ -84,17 +76,6 @@ class Skip(Gate):
         usual = Rate.of(1 - gain, gain).average(state.usual_norm, jnp.minimum(norm, limit))
         usual = jnp.where(counts, usual, state.usual_norm).astype(jnp.float32)
         return good & (norm <= limit), state._replace(usual_norm=usual, norms_seen=seen)
-
-
-def _above(name: str, value: Any, least: float) -> Any:
-    if value is None:
-        return None
-    value = hyper.scalar(name, value)
-    if is_traced(value):
-        return value
-    if not value > least:
-        raise ValueError(f"{name}={value} is out of range. Pass a value above {least}, or None.")
-    return float(value) if value <= _LARGEST else math.inf
 
 
 def skip_bad_steps(
@@ -118,7 +99,8 @@ def skip_bad_steps(
     >>> print(w, adam_jax.skip_count(state))
     1.0 1
     """
-    limits = _above("max_norm", max_norm, 0), _above("spike_ratio", spike_ratio, 1)
+    given = ("max_norm", max_norm, 0), ("spike_ratio", spike_ratio, 1)
+    limits = [None if x is None else checks.above(name, x, least) for name, x, least in given]
     return Skip(checks.transformation(tx), *limits).as_optax()
 
 

@@ -4,14 +4,19 @@ The calls may be different programs and the state has no room for a flag, so the
 it is +0 until its leaf gets a gradient, and from then on each zero in it is -0.
 """
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adam_jax._base import names
+from adam_jax._base.rows import is_none_or_rows
 from adam_jax._base.types import Tree
-from adam_jax._numerics.arrays import is_gap, is_none, is_trained, reshard
+from adam_jax._engine import clocks
+from adam_jax._engine.state import GroupedState
+from adam_jax._numerics.arrays import is_gap, is_none, is_trained, on_device, placed_like, reshard
 from adam_jax._storage import storage_of
 from adam_jax._storage.interface import Held
 
@@ -28,12 +33,13 @@ def is_marked(mean: jax.Array) -> jax.Array:
     return (mean != 0) | jnp.signbit(mean.real)
 
 
-def _was_used(mean: jax.Array) -> jax.Array:
-    sharding = jax.typeof(mean).sharding
+def rows_used(mean: jax.Array) -> jax.Array:
+    """Tells by its first element whether each row has had a gradient."""
+    sharding, mean = jax.typeof(mean).sharding, jnp.atleast_1d(mean)
     whole = sharding.update(spec=jax.P()) if sharding.mesh.explicit_axes else None
     # Indices that are arrays make a gather. An Explicit mesh refuses a slice of a split axis.
-    first = mean.at[(np.zeros(1, int),) * mean.ndim].get(out_sharding=whole)
-    return is_marked(first.reshape(()))
+    first = mean.at[jnp.arange(len(mean)), *(np.zeros(1, int),) * (mean.ndim - 1)]
+    return is_marked(first.get(out_sharding=whole))
 
 
 def absent(grads: Tree, means: Tree, weights: Tree) -> Any:
@@ -43,14 +49,15 @@ def absent(grads: Tree, means: Tree, weights: Tree) -> Any:
     """
 
     def flag(mean: Tree, weight: Any) -> Any:
-        return _was_used(mean) if mean is not None and is_trained(weight) and mean.size else None
+        has_mean = mean is not None and is_trained(weight) and mean.size
+        return rows_used(mean).any() if has_mean else None
 
     def flags(grad: Any, mean: Tree, weight: Any) -> Any:
         if grad is not None or weight is None:
             return jax.tree.map(lambda _: None, mean)
         return jax.tree.map(flag, mean, weight, is_leaf=is_none)
 
-    return jax.tree.map(flags, grads, means, weights, is_leaf=is_none)
+    return jax.tree.map(flags, grads, means, weights, is_leaf=is_none_or_rows)
 
 
 def filled(grads: Tree, means: Tree, used: Tree) -> Any:
@@ -61,7 +68,7 @@ def filled(grads: Tree, means: Tree, used: Tree) -> Any:
             return grad
         return jax.tree.map(lambda u, x: None if u is None else x, flags, mean, is_leaf=is_none)
 
-    return jax.tree.map(fill, grads, means, used, is_leaf=is_none)
+    return jax.tree.map(fill, grads, means, used, is_leaf=is_none_or_rows)
 
 
 def _flags(used: Tree, node: Tree) -> list[Any] | None:
@@ -79,7 +86,8 @@ def _flags(used: Tree, node: Tree) -> list[Any] | None:
 def _one(flag: Any, stepped: Tree, idle: Tree) -> Any:
     if flag is None:
         return stepped
-    return jnp.where(flag, reshard(stepped, idle).astype(jnp.result_type(idle)), idle)
+    stepped = reshard(on_device(stepped), idle).astype(jnp.result_type(idle))
+    return placed_like(jnp.where(flag, stepped, on_device(idle)), idle)
 
 
 def choose(used: Tree, stepped: Tree, idle: Tree) -> Any:
@@ -91,9 +99,17 @@ def choose_state(used: Tree, stepped: Tree, idle: Tree) -> Any:
     """Returns the state ``stepped``, with what an unused leaf owns from ``idle``."""
 
     def is_whole(node: Tree) -> bool:
-        return bool(getattr(storage_of(node), "tables", ())) or _flags(used, node) is not None
+        has_tables = bool(getattr(storage_of(node), "tables", ()))
+        return isinstance(node, GroupedState) or has_tables or _flags(used, node) is not None
 
     def pick(new: Tree, old: Tree) -> Any:
+        if isinstance(new, GroupedState):
+            own = {clocks.key(name): flag for name, flag in names.leaves(used).items()}
+            counts = {
+                key: jax.tree.map(functools.partial(_one, own.get(key)), clock, old.counts[key])
+                for key, clock in new.counts.items()
+            }
+            return GroupedState(choose_state(used, new.storages, old.storages), counts)
         if (storage := storage_of(new)) and storage.tables:
             held, was = storage.unwrap(new), storage.unwrap(old)
             given = _flags(used, held.trees[0]) or [None]

@@ -1,4 +1,4 @@
-"""Compares the four setups on the language reference that ships with Python.
+"""Compares the setups on the language reference that ships with Python.
 
 ``loss [OPTIONS]`` fine-tunes with each, in a process of its own, for held-out loss and peak memory.
 ``time`` races their steps in one process.
@@ -47,16 +47,14 @@ def _stepper(settings: train.Settings) -> Callable[[], Any]:
     config, tx = model.read_config(folder), train.optimizer(settings)
     tokens = text.tokenize(MANUAL, folder / model.TOKENIZER)
     windows, _ = text.split(tokens, settings.length, settings.held_out)
-    params = model.read_weights(folder, train.SETUPS[settings.setup][0])
+    params = train.first_weights(settings, folder)
     state = tx.init(params)
     held = sum(x.nbytes for x in jax.tree.leaves((params, state)))
     print(f"{settings.setup}: {held / 1e9:.2f} GB of weights and state", flush=True)
 
     def step() -> Any:
         nonlocal params, state
-        for number in range(settings.micro_batches):
-            batch = text.batch(windows, number, settings.batch_size, settings.seed)
-            params, state, _ = train.micro_step(config, settings.setup, tx, params, state, batch)
+        _, (params, state) = train.take_step(config, settings, tx, (params, state), windows, 0)
         return params
 
     return step

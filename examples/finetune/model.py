@@ -76,28 +76,51 @@ def save(params: Params, source: Path, folder: Path) -> None:
     safetensors.numpy.save_file(arrays, folder / WEIGHTS, metadata={"format": "pt"})
 
 
+def stacked(config: Config, params: Params) -> Params:
+    """Returns the weights with one array for all blocks under each name, such as h.ln_1.bias."""
+    blocks = [_block(params, f"h.{i}.") for i in range(config.n_layer)]
+    rest = {name: x for name, x in params.items() if not name.startswith("h.")}
+    return rest | {f"h.{name}": jnp.stack([x[name] for x in blocks]) for name in blocks[0]}
+
+
+def unstacked(params: Params) -> Params:
+    rest = {name: x for name, x in params.items() if not name.startswith("h.")}
+    stacks = _block(params, "h.").items()
+    return rest | {f"h.{i}.{name}": x for name, stack in stacks for i, x in enumerate(stack)}
+
+
+def _block(params: Params, prefix: str) -> Params:
+    return {name.removeprefix(prefix): x for name, x in params.items() if name.startswith(prefix)}
+
+
 def logits(config: Config, params: Params, tokens: jax.Array) -> jax.Array:
-    """Computes in float32, whatever the weights are stored in."""
-    params = optax.tree.cast(params, jnp.float32)
+    """Computes in float32, whatever the weights are stored in. `stacked` blocks run in a scan."""
+    params, (batch, length) = optax.tree.cast(params, jnp.float32), tokens.shape
 
-    def norm(name: str, x: jax.Array) -> jax.Array:
+    def norm(w: Params, name: str, x: jax.Array) -> jax.Array:
         x = jax.nn.standardize(x, epsilon=config.layer_norm_epsilon, algorithm="stable")
-        return x * params[f"{name}.weight"] + params[f"{name}.bias"]
+        return x * w[f"{name}.weight"] + w[f"{name}.bias"]
 
-    def linear(name: str, x: jax.Array) -> jax.Array:
-        return x @ params[f"{name}.weight"] + params[f"{name}.bias"]
+    def linear(w: Params, name: str, x: jax.Array) -> jax.Array:
+        return x @ w[f"{name}.weight"] + w[f"{name}.bias"]
 
-    batch, length = tokens.shape
-    x = params["wte.weight"][tokens] + params["wpe.weight"][:length]
-    x = x.reshape(batch * length, -1)
-    for block in (f"h.{i}" for i in range(config.n_layer)):
-        qkv = linear(f"{block}.attn.c_attn", norm(f"{block}.ln_1", x))
+    def block(x: jax.Array, w: Params) -> jax.Array:
+        qkv = linear(w, "attn.c_attn", norm(w, "ln_1", x))
         q, k, v = jnp.unstack(qkv.reshape(batch, length, 3, config.n_head, -1), axis=2)
         attended = jax.nn.dot_product_attention(q, k, v, is_causal=True)
-        x += linear(f"{block}.attn.c_proj", attended.reshape(x.shape))
-        hidden = jax.nn.gelu(linear(f"{block}.mlp.c_fc", norm(f"{block}.ln_2", x)))
-        x += linear(f"{block}.mlp.c_proj", hidden)
-    return (norm("ln_f", x) @ params["wte.weight"].T).reshape(batch, length, -1)
+        x += linear(w, "attn.c_proj", attended.reshape(x.shape))
+        return x + linear(w, "mlp.c_proj", jax.nn.gelu(linear(w, "mlp.c_fc", norm(w, "ln_2", x))))
+
+    x = params["wte.weight"][tokens] + params["wpe.weight"][:length]
+    x = x.reshape(batch * length, -1)
+    if "h.ln_1.bias" in params:
+        x, _ = jax.lax.scan(
+            lambda x, w: (jax.checkpoint(block)(x, w), None), x, _block(params, "h.")
+        )
+    else:
+        for i in range(config.n_layer):
+            x = block(x, _block(params, f"h.{i}."))
+    return (norm(params, "ln_f", x) @ params["wte.weight"].T).reshape(batch, length, -1)
 
 
 def loss(config: Config, params: Params, windows: jax.Array) -> jax.Array:

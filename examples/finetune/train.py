@@ -26,6 +26,7 @@ SETUPS: dict[str, tuple[Any, Any]] = {
         jnp.bfloat16,
         functools.partial(adam_jax.adamw, storage="packed", rounding="compensated"),
     ),
+    "layerwise": (jnp.bfloat16, functools.partial(adam_jax.adamw, storage="packed")),
 }
 
 
@@ -69,36 +70,52 @@ def optimizer(settings: Settings) -> Any:
     schedule = optax.warmup_cosine_decay_schedule(
         peak / (warm_up + 1), peak, warm_up, settings.steps
     )
-    decayed = adam_jax.mask(exclude=["wte", "wpe"], min_rank=2)
-    links, chain = [optax.clip_by_global_norm(1.0)], adam_jax.chain
+    decayed = adam_jax.mask(exclude=["wte", "wpe", "ln_*", "bias"])
+    links, chain = [adam_jax.clip_by_global_norm(1.0)], adam_jax.chain
     if adamw is optax.adamw:
         # Optax computes in the gradient's dtype, which without accumulation is the weights'.
         links.append(optax.stateless(lambda grads, _: optax.tree.cast(grads, dtype)))
         chain = optax.chain
     tx = chain(*links, adamw(schedule, weight_decay=settings.weight_decay, mask=decayed))
-    return adam_jax.skip_bad_steps(adam_jax.accumulate(tx, settings.micro_batches))
+    if settings.setup != "layerwise":
+        tx = adam_jax.accumulate(tx, settings.micro_batches)
+    return adam_jax.skip_bad_steps(tx)
+
+
+def first_weights(settings: Settings, folder: Path) -> model.Params:
+    params = model.read_weights(folder, SETUPS[settings.setup][0])
+    is_stacked = settings.setup == "layerwise"
+    return model.stacked(model.read_config(folder), params) if is_stacked else params
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=(3, 4))
-def micro_step(
-    config: model.Config, setup: str, tx: Any, params: Any, state: Any, windows: Any
+def _call(
+    config: model.Config, settings: Settings, tx: Any, params: Any, state: Any, windows: Any
 ) -> Any:
-    loss, grads = jax.value_and_grad(model.loss, argnums=1)(config, params, windows)
-    if setup == "optax-bfloat16":  # `step` would mend the rounding that this setup is to show.
+    loss_fn = functools.partial(model.loss, config)
+    if settings.setup == "layerwise":
+        train = adam_jax.value_and_step(tx, loss_fn, micro_batches=settings.micro_batches)
+        return train(params, state, windows)
+    loss, grads = jax.value_and_grad(loss_fn)(params, windows)
+    if (
+        settings.setup == "optax-bfloat16"
+    ):  # `step` would mend the rounding that this setup is to show.
         updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state, loss
-    return *adam_jax.step(tx, params, grads, state), loss
+        return loss, optax.apply_updates(params, updates), state
+    return loss, *adam_jax.step(tx, params, grads, state)
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def remainder(params: Any, exact: Any) -> tuple[Any, Any]:
-    """Returns the weights, and as their residual what the cast from the ``exact`` ones lost.
-
-    From a residual of zero, no weight would move until its updates came to half a spacing.
-    """
-    tx = adam_jax.round_weights(optax.identity(), "compensated")
-    params, kept = adam_jax.step(tx, params, optax.tree.sub(exact, params), tx.init(params))
-    return params, optax.tree.get(kept, "residual")
+def take_step(
+    config: model.Config, settings: Settings, tx: Any, carry: tuple, windows: np.ndarray, step: int
+) -> tuple[float, tuple]:
+    """Returns the mean loss, and the new weights and state."""
+    numbers = range(step * settings.micro_batches, (step + 1) * settings.micro_batches)
+    batches = [text.batch(windows, n, settings.batch_size, settings.seed) for n in numbers]
+    losses = []
+    for batch in [np.concatenate(batches)] if settings.setup == "layerwise" else batches:
+        loss, *carry = _call(config, settings, tx, *carry, batch)
+        losses.append(float(loss))
+    return float(np.mean(losses)), tuple(carry)
 
 
 _loss = jax.jit(model.loss, static_argnums=0)
@@ -143,34 +160,30 @@ def train(
         start = checkpoints.latest_step() or 0
         digest = hashlib.sha256(tokens.tobytes()).hexdigest()[:16]
         _claim(out, dataclasses.asdict(settings) | {"text": digest}, resuming=start > 0)
-        params = model.read_weights(folder, SETUPS[settings.setup][0])
+        params = first_weights(settings, folder)
         before = held_out_loss(config, params, held_out)
         if start:
             outline = jax.eval_shape(lambda params: (params, tx.init(params)), params)
             params, state = checkpoints.restore(start, args=ocp.args.StandardRestore(outline))
         elif settings.setup == "compensated":
-            params, residual = remainder(params, model.read_weights(folder, jnp.float32))
-            jax.block_until_ready(residual)  # Frees the float32 weights before the state is made.
-            state = optax.tree.set(jax.jit(tx.init)(params), residual=residual)
+            params, state = adam_jax.cast_weights(tx, model.read_weights(folder, jnp.float32))
         else:
             state = jax.jit(tx.init)(params)
 
         steps = range(start, settings.steps)
         bar = tqdm(steps, initial=start, total=settings.steps, unit="step", disable=None)
         for step in bar:
-            losses = []
-            for number in range(step * settings.micro_batches, (step + 1) * settings.micro_batches):
-                batch = text.batch(windows, number, settings.batch_size, settings.seed)
-                params, state, loss = micro_step(config, settings.setup, tx, params, state, batch)
-                losses.append(float(loss))
-            bar.set_postfix(loss=np.mean(losses), skipped=int(adam_jax.skip_count(state)))
+            loss, (params, state) = take_step(config, settings, tx, (params, state), windows, step)
+            bar.set_postfix(loss=loss, skipped=int(adam_jax.skip_count(state)))
             done = step + 1
             if checkpoint_every and (done % checkpoint_every == 0 or done == settings.steps):
                 checkpoints.save(done, args=ocp.args.StandardSave((params, state)))
 
     skipped = int(adam_jax.skip_count(state))
     del state
-    model.save(params, folder, out / "model")
+    model.save(
+        model.unstacked(params) if settings.setup == "layerwise" else params, folder, out / "model"
+    )
     after = held_out_loss(config, params, held_out)
     return {
         "tokens": len(tokens),

@@ -16,7 +16,7 @@ from support import bf16, noise
 import adam_jax
 from adam_jax import extend
 from adam_jax._backends import dispatch, gpu, lean, xla
-from adam_jax._engine import groups
+from adam_jax._engine import advance
 from adam_jax._rules.adam import Adam
 
 f32, f16 = np.float32, np.float16
@@ -44,7 +44,7 @@ def tree(seed, dtype, shapes):
 def compare(monkeypatch):
     """Steps through one back end alone, and then through none. Returns the first's program."""
     monkeypatch.setattr(gpu.Gpu, "platforms", {"cpu", "cuda", "rocm", "tpu"})
-    monkeypatch.setattr(gpu, "_ROWS_PER_KERNEL", 8)
+    monkeypatch.setattr("adam_jax._backends.bundles._ROWS_PER_KERNEL", 8)
 
     def lowered(backends, function, *args):
         def choose(option, group, site, lower):
@@ -52,7 +52,7 @@ def compare(monkeypatch):
             return lower(functools.partial(backends[0].run, site=site()) if backends else xla.run)
 
         monkeypatch.setattr(dispatch, "_lower", choose)
-        groups.advance.clear_cache()
+        advance.advance.clear_cache()
         return jax.jit(lambda *args: function(*args)).lower(*args)
 
     def run(backend, tx, dtype, how=stepping, shapes=SHAPES, init=None):
@@ -67,7 +67,7 @@ def compare(monkeypatch):
         return programs[0].as_text()
 
     yield run
-    groups.advance.clear_cache()
+    advance.advance.clear_cache()
 
 
 def make(name, **options):
@@ -75,12 +75,14 @@ def make(name, **options):
 
 
 @pytest.mark.parametrize(("name", "options", "dtype"), CASES, ids=str)
+@pytest.mark.slow
 def test_the_gpus_step(compare, name, options, dtype):
     tx, shapes = make(name, **options), [SHAPES[0], (), (90, 70), (90, 70)]
     assert "stablehlo.map" in compare(gpu.Gpu(), tx, dtype, shapes=shapes)
 
 
 @pytest.mark.parametrize("how", [stepping, updating])
+@pytest.mark.slow
 def test_the_gpus_rows_and_bundles(compare, monkeypatch, how):
     monkeypatch.setattr(gpu, "_is_tiny", lambda group: False)
     assert "stablehlo.map" in compare(gpu.Gpu(), make("adamw", storage="packed"), bf16, how)
@@ -112,8 +114,16 @@ def test_the_gpus_step_under_vmap(compare, monkeypatch):
     assert "stablehlo.map" in text
 
 
+def test_groups_through_the_gpus_program(compare, monkeypatch):
+    monkeypatch.setattr(gpu, "_is_tiny", lambda group: False)
+    groups = {("1", "2"): {"lr_scale": np.arange(3)[:, None] / 2}, "0": {"counts": "leaf"}}
+    tx = make("adamw", nu_dtype=bf16, groups=groups)
+    assert "stablehlo.map" in compare(gpu.Gpu(), tx, f32, shapes=[(2100,), (3, 900), (3, 700)])
+
+
 @pytest.mark.cpu
 @pytest.mark.parametrize(("name", "options", "dtype"), CASES, ids=str)
+@pytest.mark.slow
 def test_the_cpus_step(compare, monkeypatch, name, options, dtype):
     monkeypatch.setattr(lean, "_LOOPS_PER_FENCE", 4)
     shapes = SHAPES if name == "radam" else [SHAPES[0], (5, 7), (5, 7)]

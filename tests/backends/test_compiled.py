@@ -48,6 +48,7 @@ def memory(tx, dtype, fused):
     + [("adamw", "float16", {"storage": "packed"}, True)],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_donated_step_has_no_full_size_temporary(name, dtype, changes, fused):
     found = memory(make(name, **changes), dtype, fused)
     assert found.temp_size_in_bytes < np.prod(SHAPE) / 4

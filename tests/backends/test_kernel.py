@@ -71,11 +71,13 @@ def compare(name, options, dtype, how=stepping, shapes=SHAPES):
 
 
 @pytest.mark.parametrize(("name", "options", "dtype"), CASES)
+@pytest.mark.slow
 def test_step_matches_the_plain_path(name, options, dtype):
     compare(name, options, dtype)
 
 
 @pytest.mark.parametrize(("name", "options", "dtype"), [*CASES[:3], ("lamb", {}, f32)])
+@pytest.mark.slow
 def test_update_matches_the_plain_path(name, options, dtype):
     compare(name, options, dtype, updating)
 
@@ -244,6 +246,7 @@ print(sorted(results.items()))
 """
 
 
+@pytest.mark.slow
 def test_with_the_compilation_cache_in_a_new_process(tmp_path):
     settings = {
         "JAX_PLATFORMS": "cpu",

@@ -13,7 +13,7 @@ from kernels import KERNEL_MARKS, stepping
 import adam_jax
 from adam_jax._backends.cpu import handler, kernel, loop
 
-pytestmark = KERNEL_MARKS
+pytestmark = [pytest.mark.slow, *KERNEL_MARKS]
 x86 = pytest.mark.skipif(kernel.IS_ARM, reason="is no x86-64")
 
 

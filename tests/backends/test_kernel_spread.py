@@ -14,7 +14,7 @@ from support import COLLECTIVE, assert_same_bits, bf16, make_mesh, noise
 import adam_jax
 from adam_jax._backends.cpu import tasks
 
-pytestmark = KERNEL_MARKS
+pytestmark = [pytest.mark.slow, *KERNEL_MARKS]
 
 TX = adam_jax.adamw(0.01, storage="packed")
 SHAPES = (4, 10, 200), (8, 4, 4100)

@@ -89,6 +89,7 @@ def test_init_follows_a_sharding_that_only_the_compiler_knows(storage):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_sharded_update_sends_nothing_and_gives_the_same_bits(name, storage, kind, spec):
     tx, mesh = make(name, learning_rate=0.01, **SETTINGS[storage]), mesh_of(kind)
     sharding = NamedSharding(mesh, spec)
@@ -160,6 +161,7 @@ def test_shard_map(storage, spec):
 @pytest.mark.parametrize("check_vma", [True, False])
 @pytest.mark.parametrize("where", ["before", "inside"])
 @pytest.mark.parametrize(("dtype", "storage"), [(bf16, "float"), (np.float32, "packed")])
+@pytest.mark.slow
 def test_a_copy_of_the_weights_on_each_device_stays_equal(dtype, storage, where, check_vma):
     def mean(g, _=None):
         return jax.lax.pmean(g, ("x", "y"))
@@ -215,6 +217,7 @@ def test_replicas_in_shard_map_round_alike():
 
 
 @pytest.mark.cpu
+@pytest.mark.slow
 def test_two_processes_match_one(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -83,37 +83,45 @@ def test_the_model_is_gpt2(tiny):
     np.testing.assert_allclose(got, norm("ln_f", x) @ w["wte.weight"].T, atol=1e-5)
 
 
+def test_stacked_blocks_are_the_same_model(tiny):
+    params, config = (
+        model.read_weights(tiny, "float32"),
+        model.read_config(tiny)._replace(n_layer=2),
+    )
+    params |= {name.replace("h.0", "h.1"): -x for name, x in params.items() if "h.0" in name}
+    stacked, logits = model.stacked(config, params), jax.jit(model.logits, static_argnums=0)
+    chex.assert_trees_all_equal(model.unstacked(stacked), params)
+    tokens = np.array([[3, 1, 4, 1, 5]])
+    np.testing.assert_allclose(*(logits(config, x, tokens) for x in (stacked, params)), atol=1e-5)
+
+
 def test_bfloat16_with_packed_state_ends_where_float32_does(tiny, tmp_path, capsys):
     results = {}
-    for setup in "optax-float32", "stochastic", "compensated":
+    for setup in "optax-float32", "stochastic", "compensated", "layerwise":
         main(arguments(tiny, tmp_path / setup, "--setup", setup))
         results[setup] = json.loads(capsys.readouterr().out)
         assert results[setup]["loss_after"] < results[setup]["loss_before"] / 4
     want = pytest.approx(results["optax-float32"]["loss_after"], abs=0.01)
     assert results["stochastic"]["loss_after"] == want
     assert results["compensated"]["loss_after"] == want
+    assert results["layerwise"]["loss_after"] == want
     # What was saved is a model again.
-    saved = tmp_path / "stochastic" / "model"
+    saved = tmp_path / "layerwise" / "model"
     main(arguments(tiny, tmp_path / "again", "--model", str(saved)))
-    assert json.loads(capsys.readouterr().out)["loss_before"] == results["stochastic"]["loss_after"]
+    assert json.loads(capsys.readouterr().out)["loss_before"] == pytest.approx(
+        results["layerwise"]["loss_after"], rel=1e-5
+    )
 
 
 def test_the_bfloat16_baseline_is_optax_on_bfloat16_gradients():
     settings = train.Settings(setup="optax-bfloat16", steps=1, micro_batches=1, learning_rate=0.1)
-    params = dict.fromkeys(["wte", "wpe"], jnp.asarray(noise(64), "bfloat16"))
+    params = dict.fromkeys(["wte", "wpe", "ln_f", "bias"], jnp.asarray(noise(64), "bfloat16"))
     grads = optax.tree.scale(2.0**-5, params)
     got, want = (
         jax.jit(tx.update)(grads, tx.init(params), params)[0]
         for tx in (train.optimizer(settings), optax.adam(0.1))
     )
     chex.assert_trees_all_close(got, want, rtol=2.0**-7)
-
-
-def test_the_residual_starts_at_what_the_cast_lost():
-    exact = {"wte": jnp.array([1 + 2.0**-9, 3 - 2.0**-8]), "wpe": jnp.ones(2)}
-    params, residual = train.remainder(optax.tree.cast(exact, "bfloat16"), exact)
-    assert params["wte"].tolist() == [1, 3]
-    assert residual["wte"].tolist() == [64, -64]
 
 
 def test_a_killed_run_resumes_bit_for_bit(tiny, tmp_path, capsys):

@@ -77,6 +77,7 @@ def test_an_injected_schedule_of_a_rate_is_corrected_by_its_product(name):
     ],
     ids=["underflow", "absorbed", "accumulate", "round_weights"],
 )
+@pytest.mark.slow
 def test_16_bit_gradients_keep_the_decay(how, weight, grad, size, wrap):
     w, rate, steps = jnp.full(2000, 2.0**-6, weight), 2.0**-17, 2000
     moved = [

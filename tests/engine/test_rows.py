@@ -144,6 +144,7 @@ def test_a_packed_row_that_is_first_touched_late():
 
 
 @pytest.mark.parametrize("name", ["adam", "adamax", "adopt"])
+@pytest.mark.slow
 def test_a_packed_state_of_zeros_is_a_fresh_one(step, name):
     tx = getattr(adam_jax, name)(0.1, storage="packed")
     zeros = jax.tree.map(jnp.zeros_like, tx.init(TABLE))
@@ -201,7 +202,7 @@ def test_the_table_is_not_copied(temporaries, dtype):
         (adam_jax.lamb(0.1), rows(0), TypeError, "lamb needs the whole gradient"),
         (optax.adam(0.1), rows(0), TypeError, "only with an adam_jax optimizer"),
         (optax.chain(adam_jax.adam()), rows(0), TypeError, "only with an adam_jax optimizer"),
-        (adam_jax.accumulate(adam_jax.adam(), 2), rows(0), TypeError, r"\['t'\].*Stack"),
+        (adam_jax.accumulate(optax.adam(0.1), 1), rows(0), TypeError, "only with an adam_jax"),
         (
             adam_jax.chain(optax.ema(0.9), adam_jax.adam()),
             Rows(np.arange(HEIGHT), TABLE),

@@ -8,6 +8,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from support import COLLECTIVE
@@ -71,11 +72,19 @@ def check_step(tx, params, way, mesh, others=16):
     assert not COLLECTIVE.search(program.as_text())
 
 
+def cases(*rows):
+    """Only the usual pairs of a storage and a rounding are quick."""
+    usual = ("float", "float32"), ("packed", "stochastic"), ("packed", "compensated")
+    return [pytest.param(*x, marks=() if x[:2] in usual else pytest.mark.slow) for x in rows]
+
+
+PLACES = ("step", "one"), ("update", "one"), ("step", "fsdp"), ("update", "4x2")
+
+
 @pytest.mark.parametrize(
-    ("way", "mesh"), [("step", "one"), ("update", "one"), ("step", "fsdp"), ("update", "4x2")]
+    ("storage", "weights", "way", "mesh"),
+    cases(*((a, b, *place) for a, b, place in itertools.product(STORAGES, WEIGHTS, PLACES))),
 )
-@pytest.mark.parametrize("weights", WEIGHTS)
-@pytest.mark.parametrize("storage", STORAGES)
 def test_a_kernel_for_each_large_leaf_and_no_temporary_or_collective(storage, weights, way, mesh):
     params = llama.shapes(layers=11, dtype=WEIGHTS[weights])
     assert len(jax.tree.leaves(params)) == 102
@@ -102,6 +111,7 @@ def test_the_other_rules(name, dtype, options):
     check_step(tx, params, adam_jax.step, h100_mesh((1, 1)))
 
 
+@pytest.mark.slow
 def test_as_many_equal_leaves_as_a_large_model_has():
     params = [jax.ShapeDtypeStruct((8192, 8192), jnp.bfloat16)] * 160
     check_step(make("packed", "compensated"), params, WAYS["update"], h100_mesh((4, 2)))
@@ -121,6 +131,41 @@ def test_the_check_finds_merged_kernels(monkeypatch):
         check_step(make("packed", "stochastic"), params, adam_jax.step, h100_mesh((1, 1)))
 
 
+@pytest.mark.parametrize(("storage", "weights"), [("float", "float32"), ("packed", "stochastic")])
+def test_groups_keep_a_kernel_for_each_leaf(storage, weights):
+    groups = {
+        adam_jax.mask(min_rank=3): {"lr_scale": 0.8 ** np.arange(4).reshape(4, 1, 1)},
+        "embedding": {"storage": "packed", "lr_scale": 10},
+        "*": {"counts": "leaf"},
+    }
+    params = llama.shapes(layers=4, stacked=True, dtype=WEIGHTS[weights])
+    tx = make(storage, weights, groups=groups)
+    program = compiled(functools.partial(adam_jax.step, tx), tx, params, params, h100_mesh((4, 2)))
+    sizes = [[math.prod(x) for x in shapes] for shapes in kernels(program)]
+    assert len([x for x in sizes if max(x) >= LARGE]) == 9 and len(sizes) <= 9 + 16
+    assert program.memory_analysis().temp_size_in_bytes < LARGE
+    assert not COLLECTIVE.search(program.as_text())
+
+
+def test_clipping_skipping_and_loss_scaling_share_one_read():
+    clipped = adam_jax.chain(adam_jax.clip_by_global_norm(1.0), make("packed", "stochastic"))
+    params = llama.shapes(layers=4, stacked=True, dtype="float16")
+    for tx in clipped, adam_jax.scale_loss(clipped):
+        program = compiled(
+            functools.partial(adam_jax.step, tx), tx, params, params, h100_mesh((1, 1))
+        )
+        entry = program.as_text().split("ENTRY")[1]
+        views = re.findall(r"(%[\w.]+) = \S+ bitcast\(%grads__head__", entry)
+        readers = [
+            line
+            for line in entry.splitlines()
+            if " fusion(" in line and any(x in line for x in ("%grads__head__", *views))
+        ]
+        # Inside the loop that skips, the step's own read does not show here.
+        assert len(readers) == (2 if tx is clipped else 1)
+        assert program.memory_analysis().temp_size_in_bytes < 1 << 20
+
+
 PEER = optax.adamw(1e-3)
 
 
@@ -136,11 +181,11 @@ def training_temporaries(tx, dtype, way, mesh):
 
 @pytest.mark.parametrize(
     ("storage", "weights", "way", "mesh"),
-    [
+    cases(
         *itertools.product(STORAGES, WEIGHTS, ["step"], ["one"]),
         *itertools.product(STORAGES, ["stochastic"], ["update"], ["one"]),
         *itertools.product(["float", "packed"], ["stochastic"], ["step"], ["fsdp"]),
-    ],
+    ),
 )
 def test_a_training_step_has_no_more_temporaries_than_optaxs(storage, weights, way, mesh):
     ours = training_temporaries(make(storage, weights), WEIGHTS[weights], way, mesh)

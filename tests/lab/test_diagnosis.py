@@ -8,6 +8,8 @@ import adam_jax
 from adam_jax import lab
 from adam_jax.lab import steady_state
 
+pytestmark = pytest.mark.slow
+
 # The boundary in b2 for b1 = 0, 0.5 and 0.9. The random orders' come from separate simulations.
 BOUNDARIES = {
     "cyclic": {

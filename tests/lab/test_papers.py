@@ -7,7 +7,7 @@ import pytest
 import adam_jax
 from adam_jax import lab
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("float64")]
 
 # (b1, b2): S and the last x, for n = 5, 10 and 20.
 COUNTEREXAMPLE = {

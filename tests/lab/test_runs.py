@@ -12,6 +12,8 @@ import adam_jax
 from adam_jax import lab
 from adam_jax.lab import progress
 
+pytestmark = pytest.mark.slow
+
 
 def squares(params, batch):
     return jnp.mean((batch["x"] @ params["w"] + params["b"] - batch["y"]) ** 2)

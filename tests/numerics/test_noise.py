@@ -47,6 +47,7 @@ def loss_after_rounds(tx, dtype, period):
     ],
     ids=["float", "packed", "bfloat16", "a later link", "link by link"],
 )
+@pytest.mark.slow
 def test_a_fresh_state_each_round_trains_as_float32_does(tx):
     for period in (1, 5):
         want = loss_after_rounds(ADAM, jnp.float32, period)

@@ -31,6 +31,7 @@ def expected(name, grads, **wanted):
     # ADOPT's v starts at full size, and float32 cannot add a share of 1e-7 to that.
     + [("adamnc", 0.999), ("adopt", 0.9), ("adopt", 0.999), ("adopt", 0.9999)],
 )
+@pytest.mark.slow
 def test_ten_thousand_noisy_steps_stay_within_1e_5(name, b2):
     g = noise(10_000, 64) + np.linspace(0, 2, 64, dtype=np.float32)
     updates, _ = scan(tx := make(name, learning_rate=1.0, b2=b2), g, W, tx.init(W))
@@ -121,6 +122,7 @@ def test_the_derivative_at_a_vanishing_gradient(name):
 
 
 @pytest.mark.parametrize("name", [n for n in OPTIMIZERS if n + "w" not in OPTIMIZERS])
+@pytest.mark.slow
 def test_derivatives_match_finite_differences(name):
     numbers = options(name, learning_rate=0.1, b1=0.8, b2=0.95, eps=0.05, weight_decay=0.2)
     g, w, probe = noise(9, 3, dtype=float), np.array([1.0, -2.0, 0.5]), noise(9, 3, seed=1)
@@ -187,6 +189,7 @@ def test_moments_of_16_bit_weights_default_to_float32(name):
 
 
 @pytest.mark.parametrize("name", RULES)
+@pytest.mark.slow
 def test_16_bit_weights_keep_a_slow_average_and_their_range(name):
     slow = np.where(np.arange(5000) < 1000, 1, 0.01).astype(bf16)[:, None]
     sizes = np.tile(np.array([0, 1e-4, 1e-3, 5e-3, 1, 300], np.float16), (5000, 1))

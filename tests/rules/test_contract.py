@@ -75,6 +75,7 @@ def case(request):
 
 
 @needs_kernel
+@pytest.mark.slow
 def test_runs_on_its_back_end(case):
     found = adam_jax.which_backend(case.tx.update, noisy(1)[0], case.state, PARAMS)
     assert found == case.backend
@@ -119,6 +120,7 @@ def test_untrained_leaves_and_their_state_stay(case):
 
 # This compiles a second program. Every other case still pairs each storage with each back end.
 @pytest.mark.parametrize("case", CASES[1::2], ids="-".join, indirect=True)
+@pytest.mark.slow
 def test_step_is_update_and_apply(case):
     g = noisy(1)[0]
     update, state = case.tx.update(g, case.state, PARAMS)

@@ -121,6 +121,7 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.slow
 def test_optaxs_wrappers_work_around_ours(wrapper):
     wrap, grads = WRAPPERS[wrapper], jax.tree.map(lambda *g: np.stack(g), *TREES)
     if wrapper == "apply_if_finite":

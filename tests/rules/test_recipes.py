@@ -65,6 +65,7 @@ def test_schedule_free_has_optaxs_state_and_results(how, options):
 @pytest.mark.parametrize(
     "options", [{}, {"state_dtype": bf16, "nu_dtype": bf16}, {"rounding": "compensated"}], ids=str
 )
+@pytest.mark.slow
 def test_schedule_free_moves_bfloat16_weights_as_float32_ones(how, options):
     ones, grads = np.ones(4096, np.float32), np.ones((1000, 4096), np.float32)
     want, true = train(optax.contrib.schedule_free_adamw(1e-4), through_update, ones, grads)
@@ -127,6 +128,7 @@ def test_schedule_free_refuses_bad_arguments(bad):
 
 @pytest.mark.parametrize("backend", ["xla", "auto"])
 @pytest.mark.parametrize("name", ["adamw", "nadam", "adamax", "ademamix", "adan", "lamb"])
+@pytest.mark.slow
 def test_cautious_updates_follow_the_reference(name, backend):
     tx = make(name, learning_rate=0.1, cautious=True, backend=backend)
     want = reference.run(name, GRADS, W, learning_rate=0.1, cautious=True).update

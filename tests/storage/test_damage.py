@@ -56,6 +56,7 @@ def stepping(tx, grads, state):
 @needs_kernel
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(st.integers(0, len(OPTIMIZERS) - 1), st.sampled_from(list(DAMAGES)), st.data())
+@pytest.mark.slow
 def test_any_damage_to_any_field(number, damage, data):
     whole = trained(number)[2]
     check(

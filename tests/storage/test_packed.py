@@ -56,6 +56,7 @@ def mean_steps(name, backend, weights, b1, b2):
         for b in [(0.9, 0.999), (0.95, 0.95), (0, 0.9999)]
     ],
 )
+@pytest.mark.slow
 def test_the_mean_step_stays_within_5_percent_of_float64(name, backend, b1, b2):
     b1, b2 = np.float32(b1), np.float32(b2)
     # At b1 = b2, AdaMax's ratio never decays, so its rounding noise adds up and needs more weights.
@@ -129,6 +130,7 @@ def shrinking(name, storage, width, sparse, b2, shrink, share):
         ("adam", 1, True, 0.999, 100, 1, 0.07),
     ],
 )
+@pytest.mark.slow
 def test_steps_follow_gradients_that_shrink(name, width, sparse, b2, shrink, share, most):
     got, want = (shrinking(name, s, width, sparse, b2, shrink, share) for s in ("packed", "float"))
     np.testing.assert_allclose(got, want, rtol=most)

@@ -98,6 +98,7 @@ def relative(got, want, by_column):
     + [(name, "packed", "float") for name in ("adamax", "adopt")]
     + [(name, "optax", "bfloat16") for name in ("amsgrad", "rmsprop")],
 )
+@pytest.mark.slow
 def test_convert_state_carries_the_run_over(name, source, target):
     w, grads = jax.tree.map(lambda x: x.astype(np.float32), (W, GRADS))
     old = (

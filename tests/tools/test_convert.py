@@ -54,6 +54,7 @@ def test_a_constant_becomes_a_schedule_and_back(name, source, target):
         ("amsgrad", {"convention": "pytorch"}),
     ],
 )
+@pytest.mark.slow
 def test_the_correction_stays_right_when_a_decay_rate_changes(name, options, rate):
     def tx(value):
         return make(name, learning_rate=0.1, **{rate: value}, **options)
@@ -153,6 +154,7 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("wrap", WRAPPERS.values(), ids=WRAPPERS)
+@pytest.mark.slow
 def test_into_and_out_of_a_wrapper(wrap):
     plain = adamw(RISING, b2=RISING)
     tx, (_, state) = wrap(plain), train(plain, 4, grads=W)
@@ -191,15 +193,15 @@ def test_moments_are_not_invented_or_doubled():
     frozen = optax.masked(adam(), {"a": True, "b": False})
     state = convert_state(train(adam(), 2)[1], frozen, W)
     assert_same_bits(adam_jax.moments(state)[0]["a"], train(adam(), 2)[1][0].mu["a"])
-    with pytest.raises(ValueError, match=r"no moments for params\['b'\]"):
-        convert_state(state, adam(), W)
+    assert_corrected(adam(0.1), convert_state(state, adam(0.1), W))
+    with pytest.raises(ValueError, match="state holds no moments"):
+        convert_state(optax.sgd(0.1).init(W), adam(), W)
     with pytest.raises(ValueError, match="Cannot tell which moments"):
         convert_state(adam().init(W), optax.chain(adam(), adam()), W)
-    with pytest.raises(ValueError, match=r"moments for params\['b'\], which is gone"):
+    with pytest.raises(ValueError, match="b, which would be lost: params has no b"):
         convert_state(adam().init(W), adam(), {"a": W["a"]})
     late = optax.masked(adam(), {"a": False, "b": True}).init(W)
-    with pytest.raises(ValueError, match="different numbers of steps"):
-        convert_state((state, late), adam(), W)
+    assert_corrected(adam(0.1), convert_state((late, state), adam(0.1), W))
 
 
 def test_under_jit():

@@ -57,6 +57,7 @@ PRODUCTS = {
 
 
 @pytest.mark.parametrize("name", PRODUCTS)
+@pytest.mark.slow
 def test_the_rate_is_the_product(name):
     tx, want = PRODUCTS[name]
     state, taken = after_steps(tx)
@@ -81,6 +82,7 @@ def two_groups(learning_rate):
         injected(two_groups),
     ],
 )
+@pytest.mark.slow
 def test_links_that_are_no_factors_leave_the_rate(tx):
     assert learning_rate(tx, after_steps(tx)[0]) == 0.5
 

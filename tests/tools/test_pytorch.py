@@ -201,7 +201,7 @@ def group(saved):
         (lambda s: s["state"].update({7: {}}), {}, "state for 7, which no group lists"),
         (lambda s: group(s)["params"].append(2), {}, "leaves parameter 2"),
         (lambda s: group(s).update(param_names=["w", "bias"]), {}, "lacks the optimizer's bias"),
-        (lambda s: s["state"][1].update(step=4), {}, "w is at step 5, b is at step 4"),
+        (None, {"lr_factor": 0.5}, "lr_factor=0.5 takes a schedule"),
         (lambda s: group(s).update(weight_decay=0.1), {}, "Pass decoupled=True"),
         (lambda s: group(s).pop("amsgrad"), {}, "no state_dict of Adam or AdamW"),
         (lambda s: group(s).update(param_names=["w", "w"]), {}, "calls two parameters w"),

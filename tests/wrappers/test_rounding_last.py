@@ -65,11 +65,13 @@ def assert_moves_as_float32(tx, dtype, how):
 
 @pytest.mark.parametrize("how", [adam_jax.step, through_update])
 @pytest.mark.parametrize("link", LATER)
+@pytest.mark.slow
 def test_a_later_link_in_our_chain(link, how):
     assert_moves_as_float32(adam_jax.chain(ADAMW, LATER[link]), bf16, how)
 
 
 @pytest.mark.parametrize("name", FOREIGN)
+@pytest.mark.slow
 def test_step_rounds_after_any_transformation(name):
     assert_moves_as_float32(FOREIGN[name], bf16, adam_jax.step)
 
@@ -109,12 +111,14 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.slow
 def test_our_chain_rounds_after_a_wrapper_of_optaxs(wrapper):
     tx = adam_jax.chain(WRAPPERS[wrapper](optax.adam(1e-4, *EXACT)))
     assert_moves_as_float32(tx, bf16, through_update)
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.slow
 def test_a_wrapper_of_ours_at_the_end_of_a_chain_steps_as_it_does_alone(wrapper):
     tx = WRAPPERS[wrapper](ADAMW)
     assert_same_bits(train(adam_jax.chain(optax.identity(), tx), bf16)[0], train(tx, bf16)[0])
@@ -182,6 +186,7 @@ def test_lookahead_whose_weights_are_not_shaped_like_its_gradients():
 
 @pytest.mark.parametrize("rounding", ["stochastic", "compensated", "nearest"])
 @pytest.mark.parametrize("dtype", [bf16, jnp.float16])
+@pytest.mark.slow
 def test_an_infinite_weight_stays(dtype, rounding):
     w, adam = jnp.array([-np.inf, 0, np.inf], dtype), adam_jax.adamw(rounding=rounding)
     for tx in (adam, adam_jax.chain(adam, optax.scale(0.5))):
@@ -274,6 +279,7 @@ def test_a_wrapper_that_adds_the_update_to_the_weights(tx):
     ],
     ids=["MultiSteps", "flatten", "jit", "a branch and a norm"],
 )
+@pytest.mark.slow
 def test_the_chosen_rounding_holds_inside_optaxs_wrappers(wrap):
     moved, _ = train(wrap(adam_jax.adam(1e-4, rounding="compensated")), bf16)
     assert moved["vector"].std() < 3e-3 and moved["vector"].mean() > 0.04

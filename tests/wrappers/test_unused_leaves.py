@@ -35,6 +35,7 @@ def run(take, tx, params, grads, state=None):
 
 
 @pytest.mark.parametrize("take", [*WAYS.values(), without_params, JITTED[2]])
+@pytest.mark.slow
 def test_a_leaf_that_is_none_on_the_last_call_trains(take):
     tx, params = accumulate(adam_jax.adam(0.1), 2), {"a": 0.0, "b": 0.0}
     params, state = run(take, tx, params, 3 * [{"a": 1.0, "b": 1.0}, {"a": 1.0, "b": None}])
@@ -48,6 +49,7 @@ def test_a_leaf_that_is_none_on_the_last_call_trains(take):
     [({}, np.float32), ({"storage": "packed", "rounding": "compensated"}, bf16)],
     ids=["float", "packed"],
 )
+@pytest.mark.slow
 def test_a_window_is_one_step_on_its_means(take, options, dtype):
     """Each leaf ends as if the optimizer had been given its mean, or None if it had no gradient."""
     inner = adam_jax.chain(optax.clip(9.0), adam_jax.adamw(0.1, weight_decay=0.5, **options))
@@ -85,6 +87,7 @@ def test_a_window_is_one_step_on_its_means(take, options, dtype):
 
 
 @each_way
+@pytest.mark.slow
 def test_use_is_forgotten_with_the_window(take):
     tx, params = (
         accumulate(adam_jax.adamw(0.1, weight_decay=1.0), 3),

@@ -38,6 +38,7 @@ def by_update(tx, params, grads, state):
     ],
     ids=["split", "optax", "whole", "crossed"],
 )
+@pytest.mark.slow
 def test_state_sharded_unlike_the_weights(inner, weights, kept, take, jit):
     tx = skip_bad_steps(accumulate(average_weights(skip_bad_steps(inner)), 2))
     call = jax.jit(take, static_argnums=0) if jit else take
@@ -102,8 +103,10 @@ def test_a_damaged_field(name, field, take):
 
 
 def test_an_average_of_other_weights_is_not_read():
-    with pytest.raises(ValueError, match=r"average\['w'\] has shape \(8, 4\), not \(4,\)"):
+    with pytest.raises(ValueError, match=r"average has shape \(8, 4\) for w, .* shape \(4,\)"):
         adam_jax.averaged_weights(WRAPPERS["average"].init(W), {"w": W["w"][0]})
+    with pytest.raises(ValueError, match="average has nothing for new"):
+        adam_jax.averaged_weights(WRAPPERS["average"].init(W), W | {"new": 1.0})
 
 
 def test_a_missing_hyperparameter_does_not_fall_back_to_the_default():

@@ -5,8 +5,7 @@ keeps the product's logarithm in the state. A constant b takes it to be ``b^t``,
 rescaled until that is true.
 """
 
-import math
-from collections.abc import Callable
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,10 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from adam_jax._base.types import Tree
 from adam_jax._engine.optimizer import Optimizer
 from adam_jax._numerics.arrays import is_narrow
-from adam_jax._tools.convert.parts import Part, copy, known, schedules
+from adam_jax._tools.convert.parts import copy, known, schedules
 
 
 def _logs(rate: Any, count: int) -> np.ndarray:
@@ -32,54 +30,6 @@ def _logs(rate: Any, count: int) -> np.ndarray:
     return np.log(np.maximum(1 - np.asarray(gains, float), 1e-20))
 
 
-def _log_product(rate: Any, count: int) -> float:
-    return count * float(_logs(rate, count).mean())
-
-
-@dataclass(frozen=True)
-class Change:
-    """What is known of the rates of one old part, besides what the new optimizer says."""
-
-    old: Part
-    given: dict[str, Any]  # the old rates, where the caller has told them
-    old_injection: Any
-    new_injection: Any
-
-    def may_change(self, rate: str) -> bool:
-        """Whether anything says that a rate which ends as a constant has had other values."""
-        leaves = _name(self.old_injection, rate) and not _name(self.new_injection, rate)
-        return rate in self.old.log_products or rate in self.given or bool(leaves)
-
-    def new_rate(self, optimizer: Optimizer, rate: str) -> Any:
-        name = _name(self.new_injection, rate)
-        return (
-            known(self.new_injection.hyperparams[name], rate)
-            if name
-            else getattr(optimizer.settings.rule, rate)
-        )
-
-    def past(self, rate: str, new: Tree, count: int) -> float:
-        """Returns the logarithm of the product of the values that the rate has had."""
-        if rate in self.old.log_products:
-            return float(known(self.old.log_products[rate], "log_products")[0])
-        if rate in self.given:
-            return _log_product(self.given[rate], count)
-        name = _name(self.old_injection, rate)
-        if name in schedules(self.old_injection):
-            is_same = callable(new)
-        elif name and not is_narrow(jnp.result_type(self.old_injection.hyperparams[name])):
-            return _log_product(known(self.old_injection.hyperparams[name], rate), count)
-        else:
-            is_same = np.ptp(_logs(new, count)) == 0
-        if not is_same:
-            raise ValueError(
-                f"The bias correction needs the values that {rate} had in the {count} steps so "
-                f"far, and state does not hold them. Pass convert_state old_{rate}, the number or "
-                "schedule that the run has used."
-            )
-        return _log_product(new, count)
-
-
 def _name(injection: Any, rate: str) -> str | None:
     """Returns the rate's name among the injected values, if it is there."""
     names = () if injection is None else injection.hyperparams
@@ -87,42 +37,97 @@ def _name(injection: Any, rate: str) -> str | None:
     return name if name in names else None
 
 
-def carry(
-    changes: list[Change], new: Part, count: Any, find: Callable[[], Optimizer | None]
-) -> tuple[dict[str, Any], list[dict[str, float]]]:
-    """Returns ``new``'s log_products, and for each old part the factors of its moments."""
-    products = dict(new.log_products)
-    factors: list[dict[str, float]] = [{} for _ in changes]
-    first = changes[0]
-    rates = {"b1", "b2", *products, *first.old.log_products, *first.given}
-    if first.old_injection is not None and (ours := find()):
-        rates |= set(ours.recipe.corrected)
-    for rate in sorted(rates):
-        stored = changes[0].old.log_products.get(rate)
-        if rate in products and stored is not None:
-            products[rate] = copy(stored, products[rate], f"log_products[{rate!r}]")
-            if len(changes) == 1:
-                continue
-        if rate not in products and not any(x.may_change(rate) for x in changes):
-            continue
-        if (optimizer := find()) is None:
-            if stored is not None or rate in changes[0].given:
+@dataclass(frozen=True, eq=False)
+class Change:
+    """What is known of some leaves' rates, before and after."""
+
+    given: dict[str, Any]  # the old rates, where the caller has told them
+    old_injection: Any
+    new_injection: Any
+    optimizer: Optimizer | None  # None if the new one is Optax's
+    owner: int  # the leaves' group in it
+    count: Any  # the optimizer's
+
+    @functools.cached_property
+    def _known_logs(self) -> dict[int, tuple[Any, np.ndarray]]:
+        return {}
+
+    def _logs(self, rate: Any) -> np.ndarray:
+        if id(rate) not in self._known_logs:
+            self._known_logs[id(rate)] = rate, _logs(rate, int(known(self.count, "the count")))
+        return self._known_logs[id(rate)][1]
+
+    def _log_product(self, rate: Any, steps: np.ndarray) -> np.ndarray:
+        """A leaf that has taken fewer steps is taken to have had the latest ones."""
+        logs = self._logs(rate)
+        if not callable(rate):
+            return steps * logs[0]
+        return np.append(0, np.cumsum(logs[::-1]))[np.minimum(steps, len(logs))]
+
+    def _new_rate(self, optimizer: Optimizer, rate: str) -> Any:
+        is_own = self.owner and rate in vars(optimizer.groups[self.owner - 1].settings.rule)
+        if not is_own and (name := _name(self.new_injection, rate)):
+            return known(self.new_injection.hyperparams[name], rate)
+        return getattr(optimizer.form.settings_of(self.owner).rule, rate)
+
+    def _past(self, rate: str, new: Any, steps: np.ndarray) -> np.ndarray:
+        """Returns the logarithm of the product of the values that the rate has had."""
+        if rate in self.given:
+            return self._log_product(self.given[rate], steps)
+        name = _name(self.old_injection, rate)
+        if name in schedules(self.old_injection):
+            is_same = callable(new)
+        elif name and not is_narrow(jnp.result_type(self.old_injection.hyperparams[name])):
+            return self._log_product(known(self.old_injection.hyperparams[name], rate), steps)
+        else:
+            is_same = np.ptp(self._logs(new)) == 0
+        if not is_same:
+            raise ValueError(
+                f"The bias correction needs the values that {rate} had in the {self.count} steps "
+                f"so far, and state does not hold them. Pass convert_state old_{rate}, the number "
+                "or schedule that the run has used."
+            )
+        return self._log_product(new, steps)
+
+    def carry(
+        self, steps: Any, stored: dict[str, Any], shared: dict[str, Any] | None = None
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Returns the new log products of moments that are ``steps`` old, and their factors.
+
+        ``stored`` are the old products. ``shared`` are the new ones, if those are already fixed.
+        """
+        if (optimizer := self.optimizer) is None:
+            if rates := sorted(stored | self.given):
                 raise ValueError(
-                    f"The bias correction needs tx's {rate}, which Optax's optimizers do not show. "
-                    "Convert for the adam_jax optimizer with the same arguments, and use its state."
+                    f"The bias correction needs tx's {rates[0]}, which Optax's optimizers do not "
+                    "show. Convert for the adam_jax optimizer with the same arguments, and use "
+                    "its state."
                 )
-            continue
-        if rate not in optimizer.recipe.corrected or not (steps := int(known(count, "the count"))):
-            continue
-        value = changes[0].new_rate(optimizer, rate)
-        pasts = [x.past(rate, value, steps) for x in changes]
-        target = pasts[0] if rate in products else _log_product(value, steps)
-        if rate in products and stored is None:
-            products[rate] = jnp.array([target, 0], products[rate].dtype)
-        for found, past in zip(factors, pasts, strict=True):
-            if abs((factor := math.expm1(target) / math.expm1(past)) - 1) > 1e-6:
-                found |= dict.fromkeys(_slots(optimizer, rate), factor)
-    return products, factors
+            return {}, {}
+        recipe, products, factors = optimizer.form.recipes[self.owner], {}, dict[str, Any]()
+        for rate in recipe.corrected:
+            is_scheduled, shape = rate in recipe.scheduled, (*np.shape(steps), 2)
+            if is_scheduled and rate in stored and shared is None:
+                products[rate] = copy(stored[rate], jnp.zeros(shape), f"log_products[{rate!r}]")
+                continue
+            leaves = _name(self.old_injection, rate) and not _name(self.new_injection, rate)
+            if not (is_scheduled or leaves or rate in stored or rate in self.given):
+                continue
+            value, taken = self._new_rate(optimizer, rate), known(steps, "the count").astype(int)
+            if rate in stored:
+                past = known(stored[rate], "log_products")[..., 0]
+            else:
+                past = self._past(rate, value, taken) if taken.any() else np.zeros(taken.shape)
+            if not is_scheduled:
+                target = self._log_product(value, taken)
+            elif shared is None:
+                target, products[rate] = past, jnp.array(np.stack([past, 0 * past], -1), float)
+            else:
+                target = known(shared[rate], "log_products")[0]
+            factor = np.where(past == 0, 1, np.expm1(target) / np.expm1(np.where(past, past, 1)))
+            if np.any(abs(factor - 1) > 1e-6):
+                factors |= dict.fromkeys(_slots(optimizer, rate), factor)
+        return products, factors
 
 
 def _slots(optimizer: Optimizer, rate: str) -> tuple[str, ...]:

@@ -9,7 +9,8 @@ import numpy as np
 import optax
 
 from adam_jax._base.types import Tree
-from adam_jax._engine.state import ScheduledState
+from adam_jax._engine.optimizer import Optimizer
+from adam_jax._engine.state import ScheduledState, is_moments
 from adam_jax._numerics.tracing import is_traced
 from adam_jax._storage import holds_moments
 
@@ -52,7 +53,7 @@ def map_parts(fn: Callable[[Part], Any], node: Tree, path: tuple = ()) -> Any:
     """Returns the state ``node`` with each part's own fields replaced by ``fn(part)``."""
     if node is None:
         return None
-    if isinstance(node, ScheduledState) or holds_moments(node):
+    if isinstance(node, ScheduledState) or is_moments(node):
         return fn(Part(path, node))
     if isinstance(node, tuple) and hasattr(node, "_fields"):
         fields = node._asdict()  # type: ignore[attr-defined]
@@ -89,8 +90,10 @@ def schedules(injection: Any) -> dict[str, Any]:
     return getattr(injection, "hyperparams_states", {})
 
 
-def arrays(tree: Tree) -> dict[tuple, Any]:
-    return dict(jax.tree.leaves_with_path(tree))
+def optimizers(outline: Tree) -> list[Part]:
+    """Returns our optimizers in a state that was made while `locating` them."""
+    found = jax.tree.leaves_with_path(outline)
+    return [Part(path, x) for path, x in found if isinstance(x, Optimizer)]
 
 
 def copy(old: Tree, fresh: Tree, where: str) -> Any:

@@ -1,122 +1,65 @@
 """Moving a run from PyTorch's Adam and AdamW, without importing torch."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
+from adam_jax._base import names as paths
 from adam_jax._base.types import Tree
-from adam_jax._rules.adam import adam, adamw
-from adam_jax._rules.amsgrad import amsgrad
+from adam_jax._engine import clocks
+from adam_jax._engine.state import GroupedState
 from adam_jax._storage import holds_moments
-from adam_jax._tools import masks
 from adam_jax._tools.convert.state import convert_state
-from adam_jax._tools.pytorch.names import SLOTS, Entry, Names, Transposed, pair_up
-from adam_jax._wrappers.stepping import chain
+from adam_jax._tools.pytorch.names import SLOTS, Names, Transposed, pair_up
+from adam_jax._tools.pytorch.optimizer import Leaves, optimizer, rates
 
-_LAYOUT = ("storage", "mu_dtype", "nu_dtype")
-
-
-def _is_decoupled(group: Mapping[str, Any], decoupled: bool | None) -> bool:
-    decoupled = group.get("decoupled_weight_decay") if decoupled is None else decoupled
-    if decoupled is None and group["weight_decay"]:
-        raise ValueError(
-            f"The state_dict has weight_decay={group['weight_decay']} and does not say of which "
-            "kind. Pass decoupled=True if it is AdamW's, or decoupled=False if it is Adam's."
-        )
-    return bool(decoupled)
+_LAYOUT = ("storage", "mu_dtype", "nu_dtype", "groups")
 
 
-def _rates(groups: list[Any], entries: list[Entry], given: Any) -> list[Any]:
-    """Returns each group's learning rate."""
-    if given is None:
-        return [float(group["lr"]) for group in groups]
-    if isinstance(given, list | tuple):
-        if len(given) != len(groups):
-            raise ValueError(
-                f"learning_rate has {len(given)} entries for {len(groups)} groups. Pass one for "
-                "each, in the order of param_groups."
-            )
-        return list(given)
-    for key in "initial_lr", "lr":
-        found = {entry.group: float(groups[entry.group].get(key, 0)) for entry in entries}
-        if len(set(found.values())) > 1:
-            raise ValueError(
-                f"learning_rate would give all groups one rate, but their {key} is "
-                f"{masks.some(found.values())}. Pass a list, with a rate or schedule for each."
-            )
-    return [given] * len(groups)
+def _moment(leaves: Leaves, slot: str, zeros: Tree) -> Tree:
+    def load(name: str, zero: Any) -> Any:
+        if not any(entry and entry.saved for _, entry in leaves.get(name, ())):
+            return zero
+        array = np.zeros(zero.shape, zero.dtype)
+        for piece, entry in leaves[name]:
+            if entry and entry.saved:
+                array[... if piece.layer is None else piece.layer] = entry.load(SLOTS[slot], piece)
+        return jax.device_put(array, zero.sharding if zero.committed else None)
+
+    return paths.mapped(load, zeros)
 
 
-def _build(settings: dict[str, Any], decay: float, mask: Tree, options: dict[str, Any]) -> Any:
-    arguments = {name: settings[name] for name in ("b1", "b2", "eps")} | options
-    arguments["learning_rate"] = settings["learning_rate"]
-    links = [optax.scale(-1.0)] if settings["maximize"] else []
-    if settings["decoupled"]:
-        arguments = {"weight_decay": decay, "mask": mask} | arguments
-    elif decay:
-        links.append(optax.add_decayed_weights(decay, mask))
-    if settings["amsgrad"]:
-        arguments.setdefault("convention", "pytorch")
-        tx = amsgrad(**arguments)
-    else:
-        tx = (adamw if settings["decoupled"] else adam)(**arguments)
-    return chain(*links, tx) if links else tx
+def _filled(state: Tree, leaves: Leaves, steps: int) -> Tree:
+    """Returns a fresh state in float storage with PyTorch's moments and counts."""
 
+    def advance(path: tuple, x: Any) -> Any:
+        # A schedule has a count of its own.
+        is_count = getattr(path[-1], "name", "") == "count" and x.dtype == jnp.int32
+        return jnp.full_like(x, steps) if is_count else x
 
-def _optimizer(
-    groups: list[Any],
-    entries: list[Entry],
-    frozen: list[str],
-    decoupled: bool | None,
-    options: dict[str, Any],
-) -> Any:
-    """Returns one optimizer, or one for each set of groups that differ in more than no decay."""
-    kinds: list[list[Any]] = []  # settings, decay
-    labels, decays = dict.fromkeys(frozen, "frozen"), {}
-    rates = _rates(groups, entries, options.get("learning_rate"))
-    for entry in entries:
-        group = groups[entry.group]
-        settings = {
-            "learning_rate": rates[entry.group],
-            # Under a scheduler, rates that are equal now need not stay so.
-            "initial_lr": float(group.get("initial_lr", 0)),
-            "b1": float(group["betas"][0]),
-            "b2": float(group["betas"][1]),
-            "eps": float(group["eps"]),
-            "amsgrad": bool(group["amsgrad"]),
-            "maximize": bool(group.get("maximize")),
-            "decoupled": _is_decoupled(group, decoupled),
-        }
-        decay = float(group["weight_decay"])
-        same = (k for k in kinds if k[0] == settings and (decay == k[1] or not decay * k[1]))
-        if (kind := next(same, None)) is None:
-            kinds.append(kind := [settings, decay])
-        kind[1] = kind[1] or decay
-        labels[entry.path], decays[entry.path] = str(kinds.index(kind)), bool(decay)
+    def clock(name: str, zeros: Any) -> Any:
+        taken = [entry.steps if entry else 0 for _, entry in leaves[name]]
+        own = np.reshape(taken, (-1, *[1] * (zeros.ndim - 1))) if zeros.ndim else max(taken)
+        return {"count": zeros + jnp.asarray(own, zeros.dtype)}
 
-    def by_path(values: dict[str, Any], default: Any) -> Callable[[Any], Any]:
-        return lambda tree: jax.tree.map_with_path(
-            lambda path, _: values.get(masks.path_name(path), default), tree
-        )
+    def fill(node: Any) -> Any:
+        if isinstance(node, GroupedState):
+            keys = {clocks.key(name): name for name in leaves}
+            own = {key: clock(keys[key], x["count"]) for key, x in node.counts.items()}
+            return GroupedState({name: fill(x) for name, x in node.storages.items()}, own)
+        if not holds_moments(node):
+            return node
+        slots = (slot for slot in SLOTS if hasattr(node, slot))
+        return node._replace(**{slot: _moment(leaves, slot, getattr(node, slot)) for slot in slots})
 
-    mask = by_path(decays, False) if len(set(decays.values())) > 1 else None
-    parts = {str(i): _build(s, decay, mask, options) for i, (s, decay) in enumerate(kinds)}
-    if frozen:
-        parts["frozen"] = optax.set_to_zero()
-    return parts["0"] if len(parts) == 1 else optax.partition(parts, by_path(labels, "0"))
-
-
-def _steps(entries: Iterable[Entry]) -> int:
-    counts = {int(float(entry.read("step"))): entry.name for entry in entries}
-    if len(counts) > 1:
-        found = masks.some(f"{name} is at step {n}" for n, name in counts.items())
-        raise ValueError(
-            f"One count serves all weights here, but {found}. Convert each set on its own."
-        )
-    return next(iter(counts))
+    state = jax.tree.map_with_path(advance, state)
+    return jax.tree.map(
+        fill, state, is_leaf=lambda x: isinstance(x, GroupedState) or holds_moments(x)
+    )
 
 
 def from_pytorch(
@@ -126,6 +69,8 @@ def from_pytorch(
     transposed: Transposed = (),
     *,
     decoupled: bool | None = None,
+    lr_factor: optax.Schedule | None = None,
+    wrap: Callable[[Any], Any] | None = None,
     **options: Any,
 ) -> tuple[Any, Any]:
     """Returns ``(tx, state)`` that carry on from a PyTorch Adam's or AdamW's ``state_dict``.
@@ -135,10 +80,13 @@ def from_pytorch(
         params: The weights, already converted.
         names: From each PyTorch parameter's name to its path in ``params``, such as
             ``"layer/kernel"``; or a list, if the two are the same. If the ``state_dict`` has no
-            names, the order has to be the optimizer's, group after group.
+            names, the order has to be the optimizer's, group after group. ``"blocks/kernel[3]"`` is
+            a layer of a stacked leaf, and a list of paths cuts a fused parameter into those.
         transposed: The names whose axes are reversed here; or from names to ``np.transpose``'s
-            ``axes``, from PyTorch's layout to this one.
+            ``axes``, from PyTorch's layout to this one. An axis may then split, as into heads.
         decoupled: Whether the decay is AdamW's. Needed only if the ``state_dict`` does not say.
+        lr_factor: The scheduler, as a schedule that multiplies each group's ``initial_lr``.
+        wrap: From the optimizer to the whole transformation that the state is to be for.
         options: Arguments of `adamw` to add or replace, such as ``storage`` or a schedule.
             ``learning_rate`` may be a list, with a rate or a schedule for each group.
 
@@ -150,37 +98,23 @@ def from_pytorch(
     5 [0.5]
     """
     groups, entries, frozen = pair_up(state_dict, params, names, transposed)
-    tx = _optimizer(groups, entries, frozen, decoupled, options)
-    by_path = {entry.path: entry for entry in entries if entry.saved}
-    if not by_path:
+    leaves: Leaves = {}
+    # One that was trained before it was frozen keeps its moments, at a rate of 0.
+    held = [(x, e if e.saved or not e.is_frozen else None) for e in entries for x in e.pieces]
+    for piece, entry in (*held, *((piece, None) for piece in frozen)):
+        leaves.setdefault(piece.path, []).append((piece, entry))
+    for pieces in leaves.values():
+        pieces.sort(key=lambda x: x[0].layer or 0)
+    each = rates(groups, entries, options.pop("learning_rate", None), lr_factor)
+    steps = max(entry.steps for entry in entries)
+    tx = optimizer(groups, leaves, each, steps, decoupled, options)
+    tx = wrap(tx) if wrap else tx
+    if not steps:
         return tx, tx.init(params)
-    steps = _steps(by_path.values())
     for name in ("b1", "b2"):
         if callable(options.get(name)):
             raise ValueError(f"{name} is a schedule, whose past PyTorch lacks. Pass a number.")
-
-    def moment(slot: str, zeros: Tree) -> Any:
-        def load(path: tuple, zero: Any) -> Any:
-            entry = by_path.get(masks.path_name(path))
-            if entry is None:
-                return zero
-            array = entry.load(SLOTS[slot]).astype(zero.dtype)
-            return jax.device_put(array, zero.sharding if zero.committed else None)
-
-        return jax.tree.map_with_path(load, zeros)
-
-    def fill(node: Tree) -> Any:
-        if not holds_moments(node):
-            return node
-        return node._replace(**{s: moment(s, getattr(node, s)) for s in SLOTS if hasattr(node, s)})
-
-    def advance(path: tuple, x: Any) -> Any:
-        # A schedule has a count of its own.
-        is_count = getattr(path[-1], "name", "") == "count" and x.dtype == jnp.int32
-        return jnp.full_like(x, steps) if is_count else x
-
-    plain = {name: x for name, x in options.items() if name not in _LAYOUT}
-    state = _optimizer(groups, entries, frozen, decoupled, plain).init(params)
-    state = jax.tree.map(fill, state, is_leaf=holds_moments)
-    state = jax.tree.map_with_path(advance, state)
-    return tx, state if plain == options else convert_state(state, tx, params)
+    plain = {name: x for name, x in options.items() if name not in (*_LAYOUT, "counts")}
+    state = optimizer(groups, leaves, each, steps, decoupled, plain).init(params)
+    state = _filled(state, leaves, steps)
+    return tx, convert_state(state, tx, params) if wrap or len(plain) < len(options) else state

@@ -1,20 +1,22 @@
 """Which PyTorch parameter is which leaf, and with its axes in which order."""
 
+import functools
 import itertools
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from adam_jax._base.names import leaves, normal, some
 from adam_jax._base.types import Tree
 from adam_jax._numerics.arrays import is_trained
-from adam_jax._tools.masks import normal, path_name, some
+from adam_jax._tools.pytorch.layout import Layout, Piece
 
-Names = Mapping[str, str | None] | Sequence[str]
+Names = Mapping[str, str | Sequence[str] | None] | Sequence[str]
 Transposed = Mapping[str, Sequence[int]] | Collection[str]
 
 SLOTS = {"mu": "exp_avg", "nu": "exp_avg_sq", "nu_max": "max_exp_avg_sq"}
@@ -27,9 +29,8 @@ class Entry:
     name: str
     index: int | str  # its key in the state_dict
     group: int
-    path: str
-    shape: tuple[int, ...]  # here
-    axes: tuple[int, ...]
+    pieces: tuple[Piece, ...]
+    axes: Sequence[int] | bool  # True reverses them
     saved: Mapping[str, Any]  # its state, which is empty until it has had a gradient
     weight: Any  # None unless we have the optimizer itself
 
@@ -41,26 +42,45 @@ class Entry:
             )
         return self.saved[key]
 
-    def check_shape(self, key: str, x: Any) -> None:
-        expected = tuple(self.shape[i] for i in np.argsort(self.axes).tolist())
-        if (shape := tuple(np.shape(x))) != expected:
+    @property
+    def steps(self) -> int:
+        return int(float(self.read("step"))) if self.saved else 0
+
+    @property
+    def is_frozen(self) -> bool:
+        return not getattr(self.weight, "requires_grad", True)
+
+    def layout(self, key: str, x: Any) -> Layout:
+        order = list(range(len(shape := tuple(np.shape(x)))))
+        axes = order[:: -1 if self.axes else 1] if isinstance(self.axes, bool) else self.axes
+        if sorted(axes) != order:
+            raise ValueError(
+                f"transposed gives {self.name} the axes {axes}. Pass an order of 0 to "
+                f"{len(shape) - 1}."
+            )
+        if (layout := Layout.fitting(shape, axes, self.pieces)) is None:
+            back, needs = np.argsort(axes).tolist(), []
+            for piece in self.pieces:
+                theirs = tuple(piece.shape[i] for i in back if len(back) == len(piece.shape))
+                needs.append(f"{piece} needs {theirs or piece.shape}")
             raise ValueError(
                 f"{key} of {self.name} (parameter {self.index}) has shape {shape}, but "
-                f"{self.path} needs {expected}. Check transposed, and the order of names."
+                f"{some(needs)}. Check transposed, and the order of names."
             )
+        return layout
 
-    def load(self, key: str) -> np.ndarray:
-        self.check_shape(key, self.read(key))
-        return _array(self.read(key)).transpose(self.axes)
+    def load(self, key: str, piece: Piece) -> np.ndarray:
+        parts = self.layout(key, self.read(key)).cut(_array(self.read(key)))
+        return parts[self.pieces.index(piece)].reshape(piece.shape)
 
     @property
     def model(self) -> Any:
         """A tensor that is laid out like the PyTorch parameter, or None."""
         return self.saved.get("exp_avg") if self.weight is None else self.weight
 
-    def dump(self, x: Any) -> np.ndarray:
-        array = np.asarray(x, np.float64 if x.dtype == np.float64 else np.float32)
-        array = array.transpose(np.argsort(self.axes).tolist())
+    def dump(self, pieces: list[Any]) -> np.ndarray:
+        wide = [np.asarray(x, np.float64 if x.dtype == np.float64 else np.float32) for x in pieces]
+        array = self.layout("exp_avg", self.model).joined(wide)
         # The fused step takes the moments to lie in memory as the weight does: channels_last, say.
         strides = self.model.stride() if hasattr(self.model, "stride") else (0,) * array.ndim
         order = np.argsort(np.negative(strides), stable=True)
@@ -97,7 +117,7 @@ def _state_dict(source: Any) -> Mapping[str, Any]:
     )
 
 
-def _held(groups: list[Any], names: Mapping[str, str | None]) -> list[str]:
+def _held(groups: list[Any], names: Mapping[str, Any]) -> list[str]:
     """Returns the name of each parameter that the optimizer holds, in its order."""
     ids = [index for group in groups for index in group["params"]]
     # get_optimizer_state_dict has names for ids. They lack the prefixes of DDP and torch.compile.
@@ -117,49 +137,85 @@ def _held(groups: list[Any], names: Mapping[str, str | None]) -> list[str]:
     )
 
 
-def _check_weights(entries: list[Entry], leaves: dict[str, Any]) -> None:
+def _check_weights(entries: list[Entry], weights: dict[str, Any], every: list[Piece]) -> None:
     """Refuses a pairing if the weights themselves fit another: shapes cannot show that."""
 
-    def corner(x: Any) -> np.ndarray:
-        return _array(x[(slice(4),) * np.ndim(x)]).astype(float)
+    @functools.cache
+    def corner(piece: Piece) -> np.ndarray:
+        layer = () if piece.layer is None else (piece.layer,)
+        return _array(weights[piece.path][*layer, *[slice(4)] * len(piece.shape)]).astype(float)
 
-    def fits(weight: np.ndarray, axes: Sequence[int], leaf: Any) -> bool:
+    def fits(sample: np.ndarray, piece: Piece) -> bool:
         # One side may have been rounded to 16 bits.
-        return np.allclose(weight.transpose(axes), corner(leaf), rtol=2.0**-7, atol=2.0**-24)
+        return np.allclose(sample, corner(piece), rtol=2.0**-7, atol=2.0**-24)
+
+    def check(entry: Entry, number: int, piece: Piece) -> None:
+        @functools.cache
+        def sample(layout: Layout, shape: tuple[int, ...]) -> np.ndarray:
+            return _array(entry.weight[layout.corner(number, shape)])
+
+        given = entry.layout("The weight", entry.weight)
+        # Zeros and ones would fit by chance.
+        if np.unique(own := sample(given, piece.shape)).size < 2 or fits(own, piece):
+            return
+        alike = [x for x in every if np.prod(x.shape) == np.prod(piece.shape)]
+        for other, axes in itertools.product(alike, itertools.permutations(given.axes)):
+            pieces = [other if x is piece else x for x in entry.pieces]
+            layout = Layout.fitting(tuple(entry.weight.shape), axes, pieces)
+            if layout and fits(sample(layout, other.shape), other):
+                raise ValueError(
+                    f"The weights of parameter {entry.index} are those of {other} with the axes "
+                    f"{axes}, but it is paired as {entry.name} with {piece} and the axes "
+                    f"{given.axes}. Check transposed, and the order of names."
+                )
 
     for entry in entries:
-        weight = corner(entry.weight)
-        # Zeros and ones would fit by chance.
-        if np.unique(weight).size < 2 or fits(weight, entry.axes, leaves[entry.path]):
-            continue
-        for path in leaves:
-            for axes in itertools.permutations(entry.axes):
-                shape = tuple(entry.weight.shape[i] for i in axes)
-                if shape == jnp.shape(leaves[path]) and fits(weight, axes, leaves[path]):
-                    raise ValueError(
-                        f"The weights of parameter {entry.index} are those of {path} with the axes "
-                        f"{axes}, but it is paired as {entry.name} with {entry.path} and the axes "
-                        f"{entry.axes}. Check transposed, and the order of names."
-                    )
+        for number, piece in enumerate(entry.pieces):
+            if np.prod(piece.shape) > 1:
+                check(entry, number, piece)
+
+
+def _pieces(names: Mapping[str, Any], weights: dict[str, Any]) -> dict[str, tuple[Piece, ...]]:
+    """Returns where each parameter goes. Together they have to cover each float leaf once."""
+
+    def piece(text: str) -> Piece:
+        path, layer = re.fullmatch(r"(.*?)(?:\[(\d+)\])?", normal(text), re.S).groups()  # type: ignore[union-attr]
+        shape = jnp.shape(weights.get(path, 0))
+        return Piece(path, None, shape) if layer is None else Piece(path, int(layer), shape[1:])
+
+    found = {
+        name: tuple(map(piece, [given] if isinstance(given, str) else given))
+        for name, given in names.items()
+        if given is not None
+    }
+    every = [x for pieces in found.values() for x in pieces]
+    refuse(_repeated(map(str, every)), "names leads to {} twice. Keep one entry.")
+    stacked = {x.path for x in every if x.layer is not None}
+    wanted = [
+        f"{path}[{i}]" if path in stacked else path
+        for path, x in weights.items()
+        for i in range((*jnp.shape(x), 0)[0] if path in stacked else 1)
+    ]
+    named = dict.fromkeys(map(str, every))
+    unnamed = [path for path in wanted if path not in named]
+    hint = f"Leaves that have no name yet: {some(unnamed) or 'none'}."
+    if absent := sorted(named.keys() - set(wanted)):
+        raise ValueError(f"params has no float leaf {some(absent)}. Correct names. {hint}")
+    refuse(unnamed, "names has no entry for {}. Add one, or leave the leaf out of params.")
+    return found
 
 
 def pair_up(
     source: Any, params: Tree, names: Names, transposed: Transposed
-) -> tuple[list[Any], list[Entry], list[str]]:
-    """Returns the groups, an entry for each float leaf that they hold, and the other paths."""
+) -> tuple[list[Any], list[Entry], list[Piece]]:
+    """Returns the groups, an entry for each parameter that they hold, and the other pieces."""
     names = names if isinstance(names, Mapping) else {name: name for name in names}
     transposed = [transposed] if isinstance(transposed, str) else transposed
-    leaves = {path_name(p): x for p, x in jax.tree.leaves_with_path(params) if is_trained(x)}
-    paths = {name: normal(path) for name, path in names.items() if path is not None}
-    refuse(_repeated(paths.values()), "names leads to {} twice. Keep one entry.")
-    unnamed = [path for path in leaves if path not in paths.values()]
-    hint = f"Leaves that have no name yet: {some(unnamed) or 'none'}."
-    if absent := [path for path in paths.values() if path not in leaves]:
-        raise ValueError(f"params has no float leaf {some(absent)}. Correct names. {hint}")
-    refuse(unnamed, "names has no entry for {}. Add one, or leave the leaf out of params.")
+    floats = {name: x for name, x in leaves(params).items() if is_trained(x)}
+    pieces = _pieces(names, floats)
     refuse([n for n in transposed if n not in names], "transposed has {}, and names does not.")
     refuse(
-        [path for path, x in leaves.items() if jnp.iscomplexobj(x)],
+        [path for path, x in floats.items() if jnp.iscomplexobj(x)],
         "{} is complex. PyTorch keeps two second moments for it, so split it into two real leaves.",
     )
     state_dict = _state_dict(source)
@@ -172,23 +228,19 @@ def pair_up(
     for (index, group), name, weight in itertools.zip_longest(
         members, _held(groups, names), weights
     ):
-        if name not in paths:
+        if name not in pieces:
             continue
-        shape = jnp.shape(leaves[paths[name]])
-        axes = tuple(range(len(shape)))
-        if name in transposed:
-            axes = tuple(transposed[name]) if isinstance(transposed, Mapping) else axes[::-1]
-        if sorted(axes) != list(range(len(shape))):
-            raise ValueError(
-                f"transposed gives {name} the axes {axes}. Pass an order of 0 to {len(shape) - 1}."
-            )
-        entry = Entry(name, index, group, paths[name], shape, axes, saved.get(index, {}), weight)
+        axes = (
+            transposed.get(name, False) if isinstance(transposed, Mapping) else name in transposed
+        )
+        entry = Entry(name, index, group, pieces[name], axes, saved.get(index, {}), weight)
         if entry.model is not None:
-            entry.check_shape("exp_avg" if weight is None else "The weight", entry.model)
+            entry.layout("exp_avg" if weight is None else "The weight", entry.model)
         entries.append(entry)
     if not entries:
         raise ValueError("params has no float leaf to convert. Pass the model's weights.")
+    every = [piece for own in pieces.values() for piece in own]
     if weights:
-        _check_weights(entries, leaves)
-    held = {entry.path for entry in entries}
-    return groups, entries, [path for path in leaves if path not in held]
+        _check_weights(entries, floats, every)
+    held = {piece for entry in entries for piece in entry.pieces}
+    return groups, entries, [piece for piece in every if piece not in held]
