@@ -55,8 +55,8 @@ def dimensions(weights: float) -> tuple[int, int, int]:
 
 
 def normalize(x: jax.Array, gain: jax.Array) -> jax.Array:
-    x = x.astype(jnp.float32)
-    return (x * jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-5) * gain).astype("bfloat16")
+    y = x.astype(jnp.float32)
+    return (y * jax.lax.rsqrt(jnp.mean(y * y, -1, keepdims=True) + 1e-5) * gain).astype(x.dtype)
 
 
 def rotate(x: jax.Array) -> jax.Array:
@@ -67,7 +67,7 @@ def rotate(x: jax.Array) -> jax.Array:
 
 
 def block(x: jax.Array, layer: dict[str, jax.Array]) -> jax.Array:
-    w = jax.tree.map(lambda w: w.astype(jnp.bfloat16), layer)
+    w = jax.tree.map(lambda w: w.astype(x.dtype), layer)
     h = normalize(x, w["norm1"])
     q, k, v = ((h @ w[name]).reshape(*x.shape[:2], -1, HEAD) for name in "qkv")
     mixed = jax.nn.dot_product_attention(rotate(q), rotate(k), v, is_causal=True)
@@ -76,12 +76,15 @@ def block(x: jax.Array, layer: dict[str, jax.Array]) -> jax.Array:
     return x + (jax.nn.silu(h @ w["gate"]) * (h @ w["up"])) @ w["down"]
 
 
-def loss(params: dict[str, Any], tokens: jax.Array) -> jax.Array:
-    """The mean loss of each next token of (batch, length + 1), computed in bfloat16.
+def loss(
+    params: dict[str, Any], tokens: jax.Array, dtype: Any = jnp.bfloat16, remat: bool = True
+) -> jax.Array:
+    """The mean loss of each next token of (batch, length + 1), computed in ``dtype``.
 
-    Each layer is under ``jax.checkpoint``. Stacked layers run in ``lax.scan``.
+    With ``remat``, each layer is under ``jax.checkpoint``. Stacked layers run in ``lax.scan``.
     """
-    x, recomputed = params["embedding"][tokens[:, :-1]].astype(jnp.bfloat16), jax.checkpoint(block)
+    x = params["embedding"][tokens[:, :-1]].astype(dtype)
+    recomputed = jax.checkpoint(block) if remat else block
     if isinstance(params["layers"], dict):
         x, _ = jax.lax.scan(lambda x, layer: (recomputed(x, layer), None), x, params["layers"])
     else:

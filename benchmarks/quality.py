@@ -1,17 +1,14 @@
-"""Trains in each storage: ``python -m benchmarks.quality [--text FILE] [--steps N] [--seeds N]``.
+"""Trains in each storage: ``python -m benchmarks.quality [TASK ...] [--seeds N]``.
 
-A word-level transformer learns a text, and an MLP learns scikit-learn's images of digits. Every
-storage gets the same starting weights and batches, and the model always computes in float32.
+For one seed, every set-up gets the same starting weights and batches, so their differences are
+paired. The gradient is clipped at 1, and the rate has a warm-up and a cosine.
 """
 
 import argparse
-import collections
 import functools
-import re
 from collections.abc import Callable
 from pathlib import Path
-from pydoc_data.topics import topics
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,94 +16,78 @@ import numpy as np
 import optax
 
 import adam_jax
-from benchmarks import model
+from benchmarks import tasks
 from benchmarks.contenders import update_and_apply
-from examples import digits
 
-CONTEXT, VOCABULARY, BATCH = 32, 2000, 16
-PACKED = functools.partial(adam_jax.adamw, storage="packed")
-STORAGES = {
-    "optax, float32": (optax.adamw, jnp.float32),
-    "packed": (PACKED, jnp.float32),
-    "bf16 weights, packed": (PACKED, jnp.bfloat16),
-    "optax, bf16": (optax.adamw, jnp.bfloat16),
-}
+TASKS = {"llama": tasks.small_llama, "gpt": tasks.small_gpt, "images": tasks.small_convnet}
+BASE = optax.adamw, jnp.float32
+SETUPS = {
+    f"{storage}-{dtype}": (functools.partial(adam_jax.adamw, storage=storage), dtype)
+    for storage in ("packed", "byte")
+    for dtype in ("float32", "bfloat16")
+} | {"optax-bfloat16": (optax.adamw, jnp.bfloat16)}
 
 
-class Task(NamedTuple):
-    init: Callable  # key -> weights
-    loss: Callable  # weights, batch -> loss
-    draw: Callable  # key -> batch
-    held_out: Any
+def trainer(task: tasks.Task, make: Callable, dtype: Any, b2: float) -> Callable[[int], jax.Array]:
+    """Returns a function from a seed to the held-out loss."""
+    schedule = optax.warmup_cosine_decay_schedule(0, task.rate, task.steps // 20, task.steps)
+    tx = make(schedule, b2=b2, weight_decay=0.1)
+    examples = len(jax.tree.leaves(task.train)[0])
 
-
-def text_task(text: str) -> Task:
-    words = re.findall(r"\w+|[^\w\s]", text.lower())
-    if len(words) < (needed := 200 * CONTEXT):
-        raise SystemExit(f"The text has {len(words)} words. Pass one of at least {needed}.")
-    common = collections.Counter(words).most_common(VOCABULARY - 1)
-    number = {word: i + 1 for i, (word, _) in enumerate(common)}
-    tokens = np.array([number.get(word, 0) for word in words])
-    passages = tokens[: len(tokens) // (10 * CONTEXT + 10) * (10 * CONTEXT + 10)]
-    passages = passages.reshape(-1, 10 * CONTEXT + 10)
-    train = jnp.asarray(np.delete(passages, np.s_[::10], axis=0).ravel())
-
-    def draw(key: jax.Array) -> jax.Array:
-        starts = jax.random.randint(key, (BATCH, 1), 0, len(train) - CONTEXT)
-        return train[starts + jnp.arange(CONTEXT + 1)]
-
-    init = functools.partial(model.init, vocabulary=VOCABULARY, context=CONTEXT, width=64, layers=2)
-    return Task(init, model.loss, draw, passages[::10].reshape(-1, CONTEXT + 1)[:1000])
-
-
-def image_task() -> Task:
-    train, held_out = digits.load()
-    return Task(digits.init, digits.loss, functools.partial(digits.draw, train), held_out)
-
-
-@functools.partial(jax.jit, static_argnums=range(6))
-def train(
-    init: Callable, loss: Callable, draw: Callable, tx: Any, dtype: Any, steps: int, seed: int
-) -> Any:
-    def take_step(carry: Any, key: jax.Array) -> Any:
+    def take_step(carry: Any, rows: jax.Array) -> Any:
         params, state = carry
+        grads = jax.grad(task.loss)(params, jax.tree.map(lambda x: jnp.asarray(x)[rows], task.train))
+        factor = 1 / jnp.maximum(optax.tree.norm(optax.tree.cast(grads, jnp.float32)), 1)
+        grads = jax.tree.map(lambda g: (g * factor).astype(g.dtype), grads)
         # Not `step`, which would round for Optax too.
-        return update_and_apply(tx, params, jax.grad(loss)(params, draw(key)), state), None
+        return update_and_apply(tx, params, grads, state), None
 
-    first, rest = jax.random.split(jax.random.key(seed))
-    params = optax.tree.cast(init(first), dtype)
-    return jax.lax.scan(take_step, (params, tx.init(params)), jax.random.split(rest, steps))[0][0]
+    @jax.jit
+    def train(seed: int) -> jax.Array:
+        first, rest = jax.random.split(jax.random.key(seed))
+        epochs = jax.random.split(rest, -(-task.steps * task.batch // examples))
+        order = jax.vmap(lambda key: jax.random.permutation(key, examples))(epochs).ravel()
+        batches = order[: task.steps * task.batch].reshape(task.steps, task.batch)
+        params = optax.tree.cast(task.init(first), dtype)
+        params = jax.lax.scan(take_step, (params, tx.init(params)), batches)[0][0]
+        return task.loss(params, task.held_out)
+
+    return train
 
 
-def compare(name: str, task: Task, steps: int, seeds: int) -> None:
-    # Of 2e-3, 4e-3, 8e-3 and 16e-3, this is the best peak for float32 Optax on the default text.
-    schedule = optax.warmup_cosine_decay_schedule(0, 4e-3, steps // 20, steps)
-    for b2 in (0.999, 0.95):
-        print(f"\n{name}, b2 = {b2}: validation loss by seed; mean; minus float32's")
-        base = None
-        for label, (make, dtype) in STORAGES.items():
-            tx = make(schedule, b2=b2, weight_decay=0.1)
-            runs = (train(*task[:3], tx, dtype, steps, seed) for seed in range(seeds))
-            losses = [float(task.loss(params, task.held_out)) for params in runs]
-            mean = sum(losses) / seeds
-            base = mean if base is None else base
-            figures = " ".join(f"{x:.4f}" for x in losses)
-            print(f"{label:22}{figures}  {mean:.4f}  {mean - base:+.4f}", flush=True)
+def compare(name: str, task: tasks.Task, b2: float, setups: list[str], seeds: range) -> None:
+    def losses(make: Callable, dtype: Any) -> np.ndarray:
+        return np.array(list(map(trainer(task, make, dtype, b2), seeds)))
+
+    base = losses(*BASE)
+    print(f"{name}, b2 = {b2}: float32 Optax ends at {base.mean():.4f} nats", flush=True)
+    for setup in setups:
+        gaps = losses(*SETUPS[setup]) - base
+        error = gaps.std(ddof=1) / len(seeds) ** 0.5
+        print(f"  {setup:16}{gaps.mean():+.4f}, standard error {error:.4f}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, help="UTF-8; by default, Python's own manual")
-    parser.add_argument("--steps", type=int, default=3000)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("tasks", nargs="*", metavar="TASK", help=f"any of {', '.join(TASKS)}")
+    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
+    parser.add_argument("--b2", nargs="+", type=float, default=[0.95, 0.999])
+    parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--first-seed", type=int, default=100)
+    parser.add_argument("--text", type=Path, help="UTF-8, for gpt")
     args = parser.parse_args()
+    if unknown := set(args.tasks) - TASKS.keys():
+        parser.error(f"there is no task {min(unknown)}. Choose from {', '.join(TASKS)}")
+    if args.seeds < 2:
+        parser.error(f"--seeds {args.seeds} gives no standard error. Pass 2 or more")
     try:
-        text = args.text.read_text(encoding="utf-8-sig") if args.text else " ".join(topics.values())
+        text = args.text and args.text.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         parser.error(f"cannot read {args.text} as UTF-8 text: {error}")
-    words = text_task(text)
-    compare("Digits", image_task(), args.steps, args.seeds)
-    compare("Text", words, args.steps, args.seeds)
+    for name in args.tasks or TASKS:
+        task = tasks.small_gpt(text) if name == "gpt" else TASKS[name]()
+        for b2 in args.b2:
+            compare(name, task, b2, args.setups, range(args.first_seed, args.first_seed + args.seeds))
 
 
 if __name__ == "__main__":

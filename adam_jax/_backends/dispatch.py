@@ -5,11 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import Array, lax
 
 from adam_jax._backends import placement, xla
 from adam_jax._backends.interface import Backend, Site, UnsupportedError, describe
 from adam_jax._base.hyper import choice
 from adam_jax._leaf.records import Group, Leaf
+from adam_jax._leaf.squares import Sums
 
 Run = Callable[[Group], list[Leaf]]
 
@@ -18,6 +21,7 @@ Run = Callable[[Group], list[Leaf]]
 _unloaded = None
 try:
     from adam_jax._backends import gpu, late, lean
+    from adam_jax._backends import sums as late_sums
     from adam_jax._backends.cpu import kernel
 
     _FAST: tuple[Backend, ...] = kernel.Kernel(), gpu.Gpu(), lean.Lean()
@@ -43,18 +47,46 @@ def _takes(backend: Backend, option: str, group: Group, site: Site | None) -> bo
     return is_wanted and not backend.obstacle(group, site)
 
 
-def _lower(option: str, group: Group, site: Callable[[], Site], lower: Callable[[Run], Any]) -> Any:
-    """Lowers the first back end that works. A failure stops training only if it was insisted on."""
+def _first_working(option: str, attempt: Callable[[Backend], Any]) -> Any:
+    """Returns the first attempt's result. A failure stops training only if it was insisted on."""
     for backend in _FAST:
         try:
-            if _takes(backend, option, group, site()):
-                return lower(functools.partial(backend.run, site=site()))
+            if made := attempt(backend):
+                return made
         except UnsupportedError:
             pass
         except Exception as error:
             if option == backend.name == "kernel":
                 raise _refusal(describe(error)) from error
-    return lower(xla.run)
+    return None
+
+
+def _lower(option: str, group: Group, site: Callable[[], Site], lower: Callable[[Run], Any]) -> Any:
+    def attempt(backend: Backend) -> Any:
+        takes = _takes(backend, option, group, site())
+        return takes and lower(functools.partial(backend.run, site=site()))
+
+    return _first_working(option, attempt) or lower(xla.run)
+
+
+@functools.cache
+def _sums_lowering(option: str) -> Callable[..., Any]:
+    def choose(site: Callable[[], Site], lower: Callable[[Any], Any]) -> Any:
+        def attempt(backend: Backend) -> Any:
+            is_allowed = option != "xla" or backend.name == "xla"
+            return is_allowed and lower(functools.partial(backend.sums, site=site()))
+
+        return _first_working(option, attempt) or lower(Sums.plain)
+
+    return choose
+
+
+def sums(option: str, wanted: Sums, g: Array, factor: Array | None) -> list[Array]:
+    """Returns the sums of ``(factor g)^2`` for each row and for each column."""
+    g, factor = lax.stop_gradient((g, jnp.float32(1) if factor is None else factor))
+    if not (_FAST and isinstance(g.size, int)):
+        return wanted.plain(g, factor)
+    return late_sums.bind(wanted, g, factor, _sums_lowering(option))
 
 
 def _first(option: str, group: Group) -> list[Leaf]:

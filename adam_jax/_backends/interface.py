@@ -3,7 +3,10 @@
 from collections.abc import Callable, Set
 from typing import Any, NamedTuple, Protocol
 
+from jax import Array
+
 from adam_jax._leaf.records import Group, Leaf
+from adam_jax._leaf.squares import Sums
 
 
 class Site(NamedTuple):
@@ -16,6 +19,7 @@ class Site(NamedTuple):
     has_gradients: bool  # as arguments, so that no backward pass runs beside the step
     products: Callable[[], list[Any]]  # the types of the last products that read the weights
     is_outermost: bool  # outside every loop, branch and inner jit
+    devices: int  # of the whole program; 0 inside a shard_map
 
 
 class UnsupportedError(Exception):
@@ -49,3 +53,6 @@ class Backend(Protocol):
 
     def run(self, group: Group, site: Site) -> list[Leaf]:
         """Returns what `xla.run` would."""
+
+    def sums(self, wanted: Sums, g: Array, factor: Array, site: Site) -> list[Array]:
+        """Returns what `Sums.plain` would, or raises `UnsupportedError`."""

@@ -67,7 +67,7 @@ def _varying(group: Group) -> list[bool]:
     """From which operands differ between the instances of a ``vmap``, tells which results do."""
     program, results = group.program, []
     for leaf in group.leaves:
-        read = group.scalars, group.own, leaf.grad, leaf.stored
+        read = group.scalars, group.own, leaf.grad, leaf.stored, leaf.scales
         moments = any(jax.tree.leaves((read, program.rule.reads_weight and leaf.weight)))
         varies = moments or any(jax.tree.leaves(leaf))
         rest = leaf.each(lambda _, varies=varies: varies)
@@ -88,36 +88,45 @@ def _batch(axis: object, operands: Sequence[Array], dims: Sequence[Any], *, call
     return _step_p.bind(*operands, call=call), out
 
 
-def _site(module: Any, values: Group) -> Site:
+def site_of(module: Any, grads: Sequence[Any], weights: Sequence[Any]) -> Site:
     # Only now is it known whether jit's in_shardings spread the work.
     context = module.axis_context
     devices, manual = getattr(context, "num_devices", 0), getattr(context, "manual_axes", None)
     is_local = devices == 1 or (manual is not None and set(context.mesh.axis_names) <= manual)
     stays = not module.lowering_parameters.for_export
     stays &= devices == 1 or jax.process_count() == 1
-    given = all(surroundings.is_given(leaf.grad) for leaf in values.leaves)
+    given = all(map(surroundings.is_given, grads))
 
     def products() -> list[Any]:
-        found = (surroundings.last_product(leaf.weight) for leaf in values.leaves)
+        found = map(surroundings.last_product, weights)
         return [surroundings.typeof(x) for x in found if x is not None]
 
     outermost = surroundings.is_outermost()
-    return Site(tuple(module.platforms), stays, is_local, devices > 1, given, products, outermost)
+    platforms, is_partitioned = tuple(module.platforms), devices > 1
+    return Site(platforms, stays, is_local, is_partitioned, given, products, outermost, devices)
 
 
 def _bare(avals: Sequence[Any]) -> list[Any]:
     return [jax.typeof(jax.ShapeDtypeStruct(x.shape, x.dtype)) for x in avals]
 
 
+def lowered(ctx: Any, function: Callable[..., list[Array]], operands: Sequence[Any]) -> Any:
+    rule = lower_fun(function, multiple_results=True)
+    # Each result is spread like the operand that it is made from, which XLA sees without types.
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        given, made = _bare(ctx.avals_in), _bare(ctx.avals_out)
+        return rule(dataclasses.replace(ctx, avals_in=given, avals_out=made), *operands)
+
+
 def _lower(ctx: Any, *operands: Any, call: _Call) -> Any:
     def lower(run: Callable[[Group], list[Leaf]]) -> Any:
-        rule = lower_fun(functools.partial(call.flat, run), multiple_results=True)
-        # Each result is spread like the operand that it replaces, which XLA sees without types.
-        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-            given, made = _bare(ctx.avals_in), _bare(ctx.avals_out)
-            return rule(dataclasses.replace(ctx, avals_in=given, avals_out=made), *operands)
+        return lowered(ctx, functools.partial(call.flat, run), operands)
 
-    site = functools.cache(lambda: _site(ctx.module_context, call.tree.unflatten(operands)))
+    @functools.cache
+    def site() -> Site:
+        grads, weights, *_ = zip(*call.tree.unflatten(operands).leaves, strict=True)
+        return site_of(ctx.module_context, grads, weights)
+
     return call.choose(call.option, call.tree.unflatten(ctx.avals_in), site, lower)
 
 

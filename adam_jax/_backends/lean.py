@@ -15,16 +15,19 @@ from jax import Array, lax
 
 from adam_jax._backends import prepared, xla
 from adam_jax._backends.bundles import bundles, chunks
-from adam_jax._backends.interface import Site, platform_obstacle
+from adam_jax._backends.interface import Site, UnsupportedError, platform_obstacle
 from adam_jax._leaf.formula import Formula, formula_of
 from adam_jax._leaf.probe import Signature
 from adam_jax._leaf.records import Group, Leaf
+from adam_jax._leaf.squares import Sums, summed_axes
 from adam_jax._numerics.noise import element_index
 from adam_jax._storage.interface import Arrays
 
 _T = TypeVar("_T")
 _SMALL = 1 << 13  # A stack of leaves below this size stays in the cache.
 _LOOPS_PER_FENCE = 24  # XLA's time grows with the square of a branch's operands.
+
+_BLOCK = 1 << 17  # of squares
 
 _entry = functools.partial(lax.dynamic_index_in_dim, keepdims=False)
 
@@ -117,3 +120,25 @@ class Lean:
         for some in chunks(bundles(group, _SMALL if site.is_local else 0), _LOOPS_PER_FENCE):
             results |= _run(formula, shared, group, some)
         return [leaf for _, leaf in sorted(results.items())]
+
+    def sums(self, wanted: Sums, g: Array, factor: Array, site: Site) -> list[Array]:
+        """Takes a block of rows at a time, since XLA keeps in memory what it sums."""
+        axis = max(summed_axes(wanted.columns), key=g.shape.__getitem__)
+        height = max(_BLOCK * g.shape[axis] // g.size, 1)
+        if site.platforms != ("cpu",) or not site.is_local or height >= g.shape[axis]:
+            raise UnsupportedError("sums that are small, or not on one CPU device")
+        # Before jax 0.12, XLA casts all of a bfloat16 array to slice it.
+        bits = prepared.unsigned(g)
+
+        def add(start: Any, rows: int, made: list[Array]) -> list[Array]:
+            block = prepared.as_dtype(lax.dynamic_slice_in_dim(bits, start, rows, axis), g.dtype)
+            by_row, by_column = wanted.plain(block, factor)
+            return [
+                lax.dynamic_update_slice_in_dim(made[0], by_row, start, axis),
+                made[1] + by_column,
+            ]
+
+        blocks, rest = divmod(g.shape[axis], height)
+        zeros = [jnp.zeros(x, jnp.float32) for x in (wanted.rows, wanted.columns)]
+        made = lax.fori_loop(0, blocks, lambda i, x: add(i * height, height, x), zeros)
+        return add(blocks * height, rest, made) if rest else made

@@ -68,6 +68,7 @@ def known(formula: Formula, scalars: list[Array], row: Any, position: Array, lea
     """Returns the formula's sources for one leaf. Those from its ``row`` are still words."""
     needs = sources(formula.results)
     values = zip(_at(STEP, needs) + _at(LEAF, needs), [*scalars, *row], strict=False)
+    leaf = leaf._replace(scales=tuple(jnp.broadcast_to(x, position.shape) for x in leaf.scales))
     arrays = zip(_at(ELEMENT, formula.inputs), jax.tree.leaves((position, leaf)), strict=True)
     return dict(values) | dict(arrays)
 

@@ -38,6 +38,11 @@ class Spread(NamedTuple):
     mesh: jax.sharding.AbstractMesh
     spec: tuple[tuple[str, ...] | None, ...]  # the mesh's axes for each of the array's
 
+    def of(self, shape: tuple[int, ...], whole: tuple[int, ...]) -> jax.P:
+        """Returns how an array lies that broadcasts against this one, whose shape is ``whole``."""
+        axes = zip(self.spec, shape, whole, strict=True)
+        return jax.P(*(names if size == full else None for names, size, full in axes))
+
 
 def _attributes(argument: Any) -> Any:
     attributes = argument.owner.owner.attributes

@@ -14,6 +14,11 @@ def normal(name: str) -> str:
     return name.replace(".", "/")
 
 
+def key(name: str) -> str:
+    """Returns a leaf's key in a state's dicts. A checkpoint may take it for the name of a file."""
+    return f"params/{name}".rstrip("/").replace("/", ".")
+
+
 def some(names: Iterable[Any]) -> str:
     names = list(map(str, names))
     return ", ".join(names[:12]) + (f" and {len(names) - 12} more" if len(names) > 12 else "")

@@ -23,6 +23,7 @@ from adam_jax._engine.state import Link
 from adam_jax._leaf.records import Program
 from adam_jax._storage import STORAGES
 from adam_jax._storage.floats import checked_dtypes
+from adam_jax._storage.interface import Dtypes
 from adam_jax._weights import FORMATS
 
 Rounding = Literal["stochastic", "compensated", "nearest"]
@@ -158,6 +159,22 @@ def _group(base: Recipe, shared: dict[str, Any], key: Any, given: Mapping[str, A
     return ParamGroup(key, recipe, Settings(Numbers(**numbers), **rest, lr_scale=scale))
 
 
+def _heir(number: int, group: ParamGroup, base: Settings) -> ParamGroup | None:
+    """Returns the group for the leaves that this one's storage does not take, if there are any."""
+    if not (group.recipe and (fallback := group.recipe.program.storage.fallback)):
+        return None
+    program = group.recipe.program
+    try:
+        storage = fallback.bind(program.rule, group.settings.over(base).rule, Dtypes())
+    except ValueError as error:
+        why = f'storage="{program.storage.name}" has the limits of "{fallback.name}"'
+        raise ValueError(f"{why}, which keeps its small leaves. {error}") from error
+    recipe = dataclasses.replace(
+        group.recipe, program=dataclasses.replace(program, storage=storage)
+    )
+    return group._replace(recipe=recipe, parent=number)
+
+
 def build(
     rule: Rule,
     links: tuple[Link, ...] = (),
@@ -179,6 +196,8 @@ def build(
             made.append(_group(recipe, shared, key, given))
         except (TypeError, ValueError) as error:
             raise type(error)(f"In the group {key!r}: {error}") from error
+    owners = enumerate([ParamGroup("*", recipe, Settings(Numbers())), *made])
+    made += filter(None, [_heir(number, group, settings) for number, group in owners])
     recipes = filter(None, (recipe, *(group.recipe for group in made)))
     if any(x.program.weights.residual_dtype is not None for x in recipes):
         links += (Link.RESIDUAL,)

@@ -27,11 +27,6 @@ def checked(option: object) -> Any:
     return option
 
 
-def key(name: str) -> str:
-    """Returns a leaf's key among the clocks. A checkpoint may take it for the name of a file."""
-    return f"params/{name}".rstrip("/").replace("/", ".")
-
-
 def shape_for(kind: Any, leaf: tuple[int, ...]) -> tuple[int, ...]:
     axes = () if kind == "shared" else _AXES.get(kind, kind)
     shape = tuple(n if i in axes or i - len(leaf) in axes else 1 for i, n in enumerate(leaf))
@@ -52,7 +47,7 @@ def fits(shape: tuple[int, ...], leaf: tuple[int, ...]) -> bool:
 def check(name: str, clock: Clock | None, recipe: Recipe, leaf: tuple[int, ...]) -> None:
     if clock is None and recipe.counts == "shared":
         return
-    field, wanted = f"counts[{key(name)!r}]", sorted(("count", *recipe.scheduled))
+    field, wanted = f"counts[{names.key(name)!r}]", sorted(("count", *recipe.scheduled))
     if not isinstance(clock, dict) or sorted(clock) != wanted:
         fields.refuse(field, clock, f"a dict with the keys {wanted}", fields.CONVERT)
     shape = fields.check_numbers(f"{field}['count']", clock["count"], None)

@@ -110,7 +110,7 @@ class _First:
         if not self.weights:
             return 0  # For optax.tree_map_params, which probes with such a tree, to pass a dict by.
         return {
-            clocks.key(name): clocks.first(recipe, clocks.shape_for(recipe.counts, jnp.shape(x)))
+            names.key(name): clocks.first(recipe, clocks.shape_for(recipe.counts, jnp.shape(x)))
             for (name, x), recipe in zip(
                 names.leaves(self.params).items(), self.recipes, strict=True
             )

@@ -10,7 +10,7 @@ import numpy as np
 from adam_jax._base import masks, names
 from adam_jax._base.types import Tree
 from adam_jax._engine.settings import Recipe, Settings
-from adam_jax._numerics.arrays import is_gap
+from adam_jax._numerics.arrays import is_gap, is_trained
 
 Groups = Mapping[Any, Mapping[str, Any]]
 
@@ -19,6 +19,8 @@ class ParamGroup(NamedTuple):
     key: Any  # a pattern, a tuple of them, or a mask
     recipe: Recipe | None  # None if it is frozen
     settings: Settings  # only those that it sets
+    # With this, it has no leaves by its key, but those that the storage of that owner leaves over.
+    parent: int | None = None
 
 
 def listed(groups: object, settable: Collection[str]) -> list[tuple[Any, Mapping[str, Any]]]:
@@ -39,11 +41,17 @@ def listed(groups: object, settable: Collection[str]) -> list[tuple[Any, Mapping
     return list((groups or {}).items())
 
 
-def owners(groups: tuple[ParamGroup, ...], weights: Tree) -> Tree:
+def owners(groups: tuple[ParamGroup, ...], recipes: tuple[Any, ...], weights: Tree) -> Tree:
     """Returns each leaf's group, counted from 1. The leaves that none of them takes have 0."""
     leaves, tree = jax.tree.flatten(weights)
     types = tuple((getattr(x, "shape", ()), getattr(x, "dtype", bool)) for x in leaves)
-    return _owners(tuple(group.key for group in groups), tree, types)
+    keys = tuple(group.key for group in groups if group.parent is None)
+    heirs = tuple(
+        (group.parent, recipes[group.parent].program.storage, number)
+        for number, group in enumerate(groups, 1)
+        if group.parent is not None
+    )
+    return _owners(keys, heirs, tree, types)
 
 
 def _chosen(key: Hashable, weights: Tree, every: Mapping[str, Any]) -> set[str]:
@@ -57,7 +65,7 @@ def _chosen(key: Hashable, weights: Tree, every: Mapping[str, Any]) -> set[str]:
 
 
 @functools.lru_cache(256)
-def _owners(keys: tuple[Hashable, ...], tree: Any, types: tuple) -> Tree:
+def _owners(keys: tuple[Hashable, ...], heirs: tuple, tree: Any, types: tuple) -> Tree:
     weights = tree.unflatten(
         jax.ShapeDtypeStruct(shape, np.dtype(bool) if dtype == jax.dtypes.float0 else dtype)
         for shape, dtype in types
@@ -73,4 +81,12 @@ def _owners(keys: tuple[Hashable, ...], tree: Any, types: tuple) -> Tree:
                 f"{names.some(every)}."
             )
         found |= dict.fromkeys((name for name in chosen if name not in found), number)
-    return names.mapped(lambda name, _: found.get(name, 0), weights)
+
+    def owner(name: str, x: Any) -> int:
+        chosen = found.get(name, 0)
+        for parent, storage, heir in heirs:
+            if parent == chosen and not (is_trained(x) and storage.takes(x.shape)):
+                return heir
+        return chosen
+
+    return names.mapped(owner, weights)

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from adam_jax._base import masks, rows
+from adam_jax._base import masks, names, rows
 from adam_jax._base.rule import Rule
 from adam_jax._base.types import Tree
-from adam_jax._engine import clocks, walk, watch
+from adam_jax._engine import walk, watch
 from adam_jax._engine.advance import Shared, advance, advance_early
 from adam_jax._engine.first import first_state
 from adam_jax._engine.groups import ParamGroup
@@ -163,7 +163,7 @@ def _clock_keys(layout: walk.Layout, kept: dict[str, Any]) -> dict[int, str]:
     """Returns the key of each trained leaf that has a count of its own."""
     if not kept:
         return {}
-    every = list(map(clocks.key, walk.names(layout.tree)))
+    every = list(map(names.key, walk.names(layout.tree)))
     # A gradient of None may stand for several leaves.
     for key in kept.keys() - set(every):
         if not any(key.startswith(f"{part}.") for part in every):

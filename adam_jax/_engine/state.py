@@ -74,7 +74,7 @@ class Form:
 
     def owners(self, weights: Tree) -> Tree:
         """Returns each leaf's place in `recipes`, or None without groups."""
-        return groups.owners(self.groups, weights) if self.groups else None
+        return groups.owners(self.groups, self.recipes, weights) if self.groups else None
 
     @functools.cached_property
     def storages(self) -> list[Storage]:

@@ -9,7 +9,7 @@ from jax import Array
 
 from adam_jax._backends import dispatch
 from adam_jax._base.rows import is_rows
-from adam_jax._engine import rows, varying
+from adam_jax._engine import rows, scaled, varying
 from adam_jax._leaf.probe import is_elementwise
 from adam_jax._leaf.records import Group
 from adam_jax._streams.work import Leaves, Window, Work
@@ -18,13 +18,19 @@ REDUCES = "lamb and cautious=True need a sum over the whole leaf"
 
 
 def _needs_whole(group: Group) -> str | None:
-    if is_elementwise(group):
+    leaves = [scaled.opened(group.program, leaf) for leaf in group.leaves]
+    if group.program.is_trusted or is_elementwise(dataclasses.replace(group, leaves=leaves)):
         return None
     parts = group.program.rule, group.program.storage
     return f"{' or '.join(type(x).__name__ for x in parts if not x.elementwise)} needs a whole leaf"
 
 
 def check_takes_rows(group: Group) -> None:
+    if (storage := group.program.storage).scales:
+        raise TypeError(
+            f'storage="{storage.name}" has scales for columns, which all rows share, so it cannot '
+            'take Rows. Give the table a group with {"storage": "packed"}.'
+        )
     whole = [leaf._replace(grad=leaf.weight) for leaf in group.leaves]
     if reason := _needs_whole(dataclasses.replace(group, leaves=whole)):
         raise TypeError(f"{reason}, so it cannot take Rows. Pass a dense gradient.")
@@ -63,14 +69,17 @@ class Task(NamedTuple):
             varied = [_piece(x, group.leaves[0].grad.ndim, window) for x in varied]
         dense: Any = functools.partial(dispatch.run, self.backend)
         dense = functools.partial(varying.dense, dense, varied) if varied else dense
+        if group.program.storage.scales:
+            dense = functools.partial(scaled.run, dense, self.backend)
         are_rows = is_rows(group.leaves[0].grad)
         stepped = rows.run(dense, group, self.extras) if are_rows else dense(group)
         return dict(zip(leaves, stepped, strict=True))
 
-    def obstacle(self, place: int) -> str | None:
-        if self.group.program.reduces:
+    def obstacle(self, place: int, axis: int) -> str | None:
+        program, leaf = self.group.program, self.group.leaves[self.places.index(place)]
+        if program.reduces:
             return REDUCES
-        return _needs_whole(self._only({place: self.group.leaves[self.places.index(place)]}))
+        return scaled.obstacle(program, leaf, axis) or _needs_whole(self._only({place: leaf}))
 
 
 def as_work(tasks: list[Task]) -> Work:
@@ -83,4 +92,4 @@ def as_work(tasks: list[Task]) -> Work:
         return {k: x for n, part in parts.items() for k, x in tasks[n].run(part, window).items()}
 
     leaves = {k: x for task in tasks for k, x in zip(task.places, task.group.leaves, strict=True)}
-    return Work(leaves, run, lambda place, axis: tasks[owners[place]].obstacle(place))
+    return Work(leaves, run, lambda place, axis: tasks[owners[place]].obstacle(place, axis))

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -27,16 +28,20 @@ class Leaf(NamedTuple):
     stored: tuple[Any, ...]  # the storage's arrays
     trace: Any = None  # RMSProp's momentum
     residual: Any = None  # the weight format's array
+    # Inside a back end, the storage's scales are here: the old, and then the new. They broadcast
+    # against the others, as a row's and a column's in turn.
+    scales: tuple[Any, ...] = ()
 
     def each(self, fn: Callable[..., Any], *others: "Leaf") -> "Leaf":
         """Maps ``fn`` over what is not None, and over the same places in ``others``."""
-        grad, weight, stored, trace, residual = zip(self, *others, strict=True)
+        grad, weight, stored, trace, residual, scales = zip(self, *others, strict=True)
         return Leaf(
             None if self.grad is None else fn(*grad),
             None if self.weight is None else fn(*weight),
             tuple(map(fn, *stored)),
             None if self.trace is None else fn(*trace),
             None if self.residual is None else fn(*residual),
+            tuple(map(fn, *scales)),
         )
 
 
@@ -99,7 +104,8 @@ class Program:
         return self.decays or self.trust or self.rule.reads_weight
 
     def written(self, leaf: Leaf) -> Leaf:
-        """Leaves out the one array that gets no new value."""
+        """Leaves out the arrays that get no new value."""
+        leaf = leaf._replace(scales=())
         return leaf._replace(grad=None) if self.applies else leaf._replace(weight=None)
 
 
@@ -119,4 +125,10 @@ class Group:
     def each_instance(self, run: Callable[..., list[Leaf]], *more: Any) -> list[Leaf]:
         """Calls ``run(instance, *more)`` under as many ``vmap`` as there are `axes`."""
         mapped = functools.reduce(lambda fn, _: jax.vmap(fn), range(self.axes), run)
-        return mapped(dataclasses.replace(self, axes=0), *more)
+        lead = self.scalars.shape[: self.axes]
+
+        def for_each(scale: Array) -> Array:
+            return jnp.broadcast_to(scale, lead + scale.shape[self.axes :])
+
+        leaves = [x._replace(scales=tuple(map(for_each, x.scales))) for x in self.leaves]
+        return mapped(dataclasses.replace(self, leaves=leaves, axes=0), *more)

@@ -34,6 +34,13 @@ def _agrees(u: Array, g: Array) -> Array:
     return (u * g.conj()).real > 0
 
 
+def unflattened(program: Program, scalars: Sequence[Array], own: Own | None) -> Scalars:
+    """Returns one leaf's numbers."""
+    return program.scalars.unflatten(
+        [*own.scalars, *scalars[len(own.scalars) :]] if own else scalars
+    )
+
+
 class Step:
     """A program with its numbers. ``position`` is each element's, if ``leaf`` is not whole."""
 
@@ -46,9 +53,9 @@ class Step:
         leaf: Leaf,
     ) -> None:
         self.program, self.leaf, self.dtype = program, leaf, compute_dtype(leaf)
-        scalars = [*own.scalars, *scalars[len(own.scalars) :]] if own else scalars
-        self.scalars: Scalars = program.scalars.unflatten(scalars)
-        self.before, self.after = (own.before, own.after) if own else ((), ())
+        self.scalars, half = unflattened(program, scalars, own), len(leaf.scales) // 2
+        self.before = (*leaf.scales[:half], *(own.before if own else ()))
+        self.after = (*leaf.scales[half:], *(own.after if own else ()))
         self.noise: Any = own and own.seeds.noise(leaf.grad, position)
         self.weight: Any = None if leaf.weight is None else leaf.weight.astype(self.dtype)
 

@@ -51,6 +51,13 @@ class Rate(NamedTuple):
         return self.whole * old + (self.rest * old + self.gain * new)
 
 
+class CoarseRate(Rate):
+    """Saves a multiplication where the moments are too coarse to show b's last digits."""
+
+    def average(self, old: Array, new: Array) -> Array:
+        return self.value * old + self.gain * new
+
+
 def inverse_correction(log_product: Array) -> Array:
     """Returns ``1 / (1 - b_1 b_2 ... b_t)`` from the product's logarithm."""
     # expm1 has the digits near 0. Far from it, its derivative rounds to zero and exp's does not.

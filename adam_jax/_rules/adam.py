@@ -49,6 +49,10 @@ class Adam(Rule):
         return self.numerator(k, g, new.mu) / self.denominator(k, new[-1])
 
     # The rest tells a coarse storage how far mu can go.
+    @property
+    def has_adams_moments(self) -> bool:
+        return type(self).advance is Adam.advance
+
     def nu_decay(self, k: Numbers) -> ArrayLike:
         return k.b2.value
 
@@ -88,7 +92,7 @@ def adam(
             that Zhang et al. analyse.
         cautious: Drop each element of the step that goes against its gradient, and divide the rest
             by the share of the leaf that is left, or by 0.001 if that is more (Liang et al.).
-        storage: "packed" keeps both moments in 2 bytes a weight.
+        storage: "packed" keeps both moments in 2 bytes a weight, and "byte" in 1.
         rounding: How 16-bit weights take their update when ``params`` is passed: "stochastic",
             "compensated" (with a 1-byte residual) or "nearest".
         backend: "auto" uses the CPU kernel where it is faster, "kernel" wherever it can run, and

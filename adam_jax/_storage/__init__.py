@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from adam_jax._base.rule import Slot
+from adam_jax._storage.byte import Byte
 from adam_jax._storage.floats import Floats
 from adam_jax._storage.interface import Storage
 from adam_jax._storage.packed.storage import Packed
 
-_BUILT_IN: tuple[type[Storage], ...] = (Floats, Packed)
+_BUILT_IN: tuple[type[Storage], ...] = (Floats, Packed, Byte)
 STORAGES = {storage.name: storage for storage in _BUILT_IN}
 
 _S = TypeVar("_S", bound=type[Storage])

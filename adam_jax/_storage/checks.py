@@ -37,7 +37,7 @@ def opened(storage: Storage, state: tuple, batched: bool) -> Held:
             for path, x in jax.tree.leaves_with_path(tree):
                 _check_holder(storage, name, jax.tree_util.keystr(path), x)
     if batched and storage.elementwise:
-        _check_alike(storage, held)
+        _check_alike(storage, held, len(runs))
     return held
 
 
@@ -53,18 +53,21 @@ def _check_holder(storage: Storage, name: str, path: str, x: Array) -> None:
             refuse(name + path, x, storage.describe(name))
 
 
-def _check_alike(storage: Storage, held: Held) -> None:
+def _check_alike(storage: Storage, held: Held, axes: int) -> None:
     """A step compares each array with the gradient. A reader has only the other arrays."""
     names = list(storage.arrays)
-    shapes = [
+    found = [
         {jax.tree_util.keystr(path): np.shape(x) for path, x in jax.tree.leaves_with_path(tree)}
         for tree in held.trees
     ]
-    for name, others in zip(names[1:], shapes[1:], strict=True):
-        for path in shapes[0] | others:
-            if shapes[0].get(path) != others.get(path):
+    for place, (name, others) in enumerate(zip(names, found, strict=True)):
+        for path in found[0] | others:
+            wanted = first = found[0].get(path)
+            if first and storage.takes(first[axes:]):
+                wanted = first[:axes] + shapes(storage, first[axes:])[place]
+            if wanted != others.get(path):
                 raise ValueError(
-                    f"The state's {names[0]}{path} has the shape {shapes[0].get(path)}, and its "
+                    f"The state's {names[0]}{path} has the shape {first}, and its "
                     f"{name}{path} has {others.get(path)}. {RESTORE}"
                 )
 
@@ -86,7 +89,8 @@ def is_trained(
 def shapes(storage: Storage, shape: tuple[int, ...]) -> list[tuple[int, ...]]:
     """Returns the shape of each array that is kept for a weight of this shape."""
     if storage.elementwise:
-        return [shape] * len(storage.arrays)
+        sides = storage.scale_shapes(shape) if storage.scales else ()
+        return [shape] * len(storage.encoded) + [*sides] * (len(storage.scales) // 2)
 
     def init(weight: Array) -> Held:
         first, tables = (0,) * len(storage.slots), (jnp.ones(1, "float32"),) * len(storage.tables)

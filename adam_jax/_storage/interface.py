@@ -1,5 +1,6 @@
 """The interface of a storage: how a rule's slots are kept between steps."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -9,12 +10,14 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from adam_jax._base import fields, names
 from adam_jax._base.numbers import Numbers, Value
 from adam_jax._base.rule import Moments, Rule, Slot
 from adam_jax._base.types import Tree
 from adam_jax._numerics.noise import Noise, Seeds
 
 Arrays = tuple[Array, ...]
+Shape = tuple[int, ...]
 
 
 class SlotState(NamedTuple):
@@ -62,6 +65,44 @@ class OpenRows(NamedTuple):
     close: Callable[[Arrays], Arrays]  # from the stepped rows to what is written back
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def not_differentiable(storage: str, *moments: Array) -> Arrays:
+    return moments
+
+
+@not_differentiable.defjvp
+def _refuse(storage: str, primals: object, tangents: object) -> Any:
+    raise TypeError(
+        f'Cannot differentiate through storage="{storage}": its moments are integers, so their '
+        'part of the derivative would be lost. Use storage="float", or stop_gradient.'
+    )
+
+
+@functools.lru_cache(64)
+def _keys(tree: Any) -> list[str]:
+    return list(map(names.key, names.leaves(tree.unflatten(range(tree.num_leaves)))))
+
+
+def _by_key(tree: Tree) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    if not (leaves or names.listed(tree)):
+        return 0  # For optax.tree_map_params, which probes with such a tree, to pass a dict by.
+    return dict(zip(_keys(structure), leaves, strict=True))
+
+
+def _as_tree(name: str, by_key: Any, like: Tree) -> Tree:
+    keys = _keys(structure := jax.tree.structure(like))
+    found = by_key if isinstance(by_key, Mapping) else {}
+    if odd := set(keys) ^ set(found):
+        raise ValueError(
+            f"The state's {name} and its codes differ in {min(odd)!r}. {fields.RESTORE} To rename "
+            "or drop leaves, use adam_jax.convert_state."
+        )
+    return jax.tree.unflatten(
+        structure, [fields.only_array(f"{name}[{x!r}]", found[x], "an array") for x in keys]
+    )
+
+
 class Storage(Value):
     """Subclass this with `name`, `slots`, `arrays`, `encode` and `decode`, and register it.
 
@@ -73,24 +114,35 @@ class Storage(Value):
     arrays: Mapping[str, DTypeLike]  # what it keeps for each weight, in any shape
     # Names of float32 vectors with an entry for each leaf. `prepare` advances them all at once.
     tables: ClassVar[tuple[str, ...]] = ()
+    # The last of the `arrays`, in pairs: one with an entry for each row, and one for each column.
+    # `rescaled` advances them first, and `encode` returns the others. The state has them by key:
+    # in a tree like the weights, Flax's metadata would give them their weight's sharding.
+    scales: ClassVar[tuple[str, ...]] = ()
+    # The storage of the leaves that this one does not take.
+    fallback: ClassVar["type[Storage] | None"] = None
     # A NamedTuple with a field for each array and table. Any other field is a step count.
     state: type | None = None
     dtypes = Dtypes()
     largest_gradient: ClassVar[float] = np.inf
-    elementwise: ClassVar[bool] = False  # as in `Rule`
+    elementwise: ClassVar[bool] = False  # as in `Rule`, once the `scales` are known
     is_plain: ClassVar[bool] = False  # whether the arrays are the slots themselves
 
     def encode(self, moments: Moments, old: Arrays | None, noise: Noise) -> Arrays:
         """Returns one leaf's `arrays`, in their order, for these float moments.
 
-        ``old`` is what they replace, and then the leaf's new entries of the `tables`. In ``init``
-        it is None.
+        ``old`` is what they replace, and then the leaf's new `scales` or entries of the `tables`.
+        In ``init`` it is None.
         """
         raise NotImplementedError
 
     def decode(self, stored: Arrays) -> Arrays:
         """Returns a float array for each slot, from one leaf's `arrays` and entries of `tables`."""
         raise NotImplementedError
+
+    @property
+    def encoded(self) -> list[str]:
+        """The `arrays` that `encode` returns."""
+        return [name for name in self.arrays if name not in self.scales]
 
     @classmethod
     def bind(cls, rule: Rule, hypers: Numbers, dtypes: Dtypes) -> Self:
@@ -129,21 +181,23 @@ class Storage(Value):
 
     def unwrap(self, state: Any) -> Held:
         if isinstance(state, SlotState):
-            fields = {**state.stored[self.name], "": state.count}
+            parts = {**state.stored[self.name], "": state.count}
         else:
-            fields = state._asdict()
-        trees, tables = (tuple(map(fields.pop, names)) for names in (self.arrays, self.tables))
-        return Held(next(iter(fields.values()), None), trees, tables)
+            parts = state._asdict()
+        parts |= {x: _as_tree(x, parts[x], parts[next(iter(self.arrays))]) for x in self.scales}
+        trees, tables = (tuple(map(parts.pop, x)) for x in (self.arrays, self.tables))
+        return Held(next(iter(parts.values()), None), trees, tables)
 
     def wrap(self, held: Held) -> Any:
-        fields = dict(zip((*self.arrays, *self.tables), (*held.trees, *held.tables), strict=True))
+        parts = dict(zip((*self.arrays, *self.tables), (*held.trees, *held.tables), strict=True))
+        parts |= {name: _by_key(parts[name]) for name in self.scales}
         cls: Any = self.state_class(held.step is not None)
         if cls is None:
-            return SlotState(held.step, {self.name: fields})
-        counts = [name for name in cls._fields if name not in fields]
+            return SlotState(held.step, {self.name: parts})
+        counts = [name for name in cls._fields if name not in parts]
         # A state can be donated only if no two of its fields share their memory.
         copies = {name: jax.tree.map(jnp.copy, held.step) for name in counts[1:]}
-        return cls(**fields, **dict.fromkeys(counts[:1], held.step), **copies)
+        return cls(**parts, **dict.fromkeys(counts[:1], held.step), **copies)
 
     def accepts(self, name: str, dtype: np.dtype) -> bool:
         """Whether an array of this dtype holds moments. An untrained weight's does not."""
@@ -191,6 +245,22 @@ class Storage(Value):
     ) -> Prepared:
         """Runs once a step. The masks tell which leaves get a whole gradient, and which `Rows`."""
         return Prepared(tables, tables)
+
+    def takes(self, shape: Shape) -> bool:
+        """Whether a leaf of this shape is for this storage, and not for its `fallback`."""
+        return True
+
+    def scale_shapes(self, shape: Shape) -> tuple[Shape, Shape]:
+        """Returns the shapes of a leaf's scales for rows and for columns. Both have its rank."""
+        raise NotImplementedError
+
+    def rescaled(self, k: Numbers, scales: Arrays, by_row: Array, by_column: Array) -> Arrays:
+        """Returns a leaf's next `scales`, given the sums of its squared gradient."""
+        raise NotImplementedError
+
+    def scales_for(self, moments: Moments) -> Arrays:
+        """Returns `scales` that fit these moments."""
+        return ()
 
     def open_rows(
         self, table: Arrays, take: Callable[[Array], Array], grad: Array, side: Any

@@ -20,10 +20,11 @@ def encode(storage: Storage, moments: Sequence[Array], old: Arrays | None, noise
     """`Storage.encode`, with its result checked."""
     new = storage.encode(moments_type(storage.slots)(*moments), old, noise)
     dtypes: Any = [getattr(x, "dtype", None) for x in new] if isinstance(new, tuple | list) else []
-    if len(dtypes) != len(storage.arrays) or not all(map(storage.accepts, storage.arrays, dtypes)):
+    wanted = storage.encoded
+    if len(dtypes) != len(wanted) or not all(map(storage.accepts, wanted, dtypes)):
         raise TypeError(
             f"{type(storage).__name__}.encode returned {new!r}. Return a tuple with an array for "
-            f"each of {', '.join(f'{x} ({storage.describe(x)})' for x in storage.arrays)}."
+            f"each of {', '.join(f'{x} ({storage.describe(x)})' for x in wanted)}."
         )
     return tuple(new)
 
@@ -85,9 +86,11 @@ def _encoded(
     moments = moments_type(storage.slots)(*(x.astype(jnp.float32) for x in moments))
     entries = storage.entries_for(moments, tuple(table[leaf] for table in tables))
     noise = Seeds.of(count, 1, first=leaf).at(0).noise(moments[0])
-    old = (*(old or [None] * len(storage.arrays)), *entries) if old or entries else None
+    scales, width = storage.scales_for(moments), len(storage.encoded)
+    sides = (*scales, *entries)
+    old = (*(old or [None] * width)[:width], *sides) if old or sides else None
     tables = tuple(table.at[leaf].set(x) for table, x in zip(tables, entries, strict=True))
-    return encode(storage, moments, old, noise), tables
+    return (*encode(storage, moments, old, noise), *scales), tables
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

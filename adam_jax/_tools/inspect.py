@@ -157,11 +157,11 @@ def learning_rate(tx: optax.GradientTransformation, state: Tree, group: Any = No
 def _group_rate(links: list[Link], key: Any) -> Any:
     for link in links:
         for number, group in enumerate(link.outline.groups, 1):
-            if group.key == key:
+            if group.key == key and group.parent is None:
                 own = neighbours.numbers(link)[number]
                 rate = _own_rate(link) if own.learning_rate is None else own.learning_rate
                 return rate * (1 if own.lr_scale is None else own.lr_scale) if group.recipe else 0
-    keys = [group.key for link in links for group in link.outline.groups]
+    keys = [x.key for link in links for x in link.outline.groups if x.parent is None]
     raise ValueError(f"group={key!r} is none of tx's. Pass one of {keys}, or leave it out.")
 
 

@@ -91,8 +91,11 @@ def _groups(found: Part, state: Tree, params: Tree) -> Iterator[tuple[str, str, 
     for name, weight in names.leaves(params).items():
         if name in mine and is_trained(weight):
             members[owners.get(name, 0)].append(name)
-    for owner in sorted(members, key=lambda owner: owner or math.inf):
-        key = repr(optimizer.groups[owner - 1].key) if owner else "the rest" if owners else "all"
+    chosen = {n: n if x.parent is None else x.parent for n, x in enumerate(optimizer.groups, 1)}
+    for owner in sorted(members, key=lambda owner: (chosen.get(owner) or math.inf, owner)):
+        number, rest = chosen.get(owner, 0), "the rest" if any(chosen.values()) else "all"
+        key = repr(optimizer.groups[number - 1].key) if number else rest
+        key += "" if number == owner else " (vectors and small leaves)"
         yield key, _settings(optimizer, owner), members[owner]
 
 

@@ -16,7 +16,7 @@ from adam_jax._base.fields import CONVERT
 from adam_jax._base.hyper import Hyper
 from adam_jax._base.rows import Rows, is_none_or_rows, is_rows
 from adam_jax._base.types import Number, Transformation, Tree
-from adam_jax._engine import clocks, frozen
+from adam_jax._engine import frozen
 from adam_jax._engine.pending import Pending
 from adam_jax._leaf.records import Leaf
 from adam_jax._numerics.arrays import filled_like, is_narrow, is_trained, wide_dtype
@@ -85,7 +85,7 @@ class Accumulate(Gate):
         if self.tables:
             # As for `counts`, a number lets optax.tree_map_params pass the dict by.
             own[ROWS] = {
-                clocks.key(name): means.empty_list(names.leaves(params)[name], self.every * room)
+                names.key(name): means.empty_list(names.leaves(params)[name], self.every * room)
                 for name, room in rooms.items()
             } or 0
         zeros = jax.tree.map(self._zeros, frozen.dropped(params, left_out | frozenset(rooms)))
@@ -122,7 +122,7 @@ class Accumulate(Gate):
         given, weights, lists = dict(names.listed(grads)), names.leaves(params), {}
         grad: Any
         for name, room in rooms.items():
-            grad, key, table = given.get(name), clocks.key(name), weights[name]
+            grad, key, table = given.get(name), names.key(name), weights[name]
             if is_rows(grad):
                 rows.check(grad, jnp.shape(table), name.__str__)
             if grad is not None and not (is_rows(grad) and jnp.size(grad.indices) <= room):
@@ -159,7 +159,7 @@ class Accumulate(Gate):
             def as_rows(name: str, grad: Any) -> Any:
                 if name not in rooms:
                     return grad
-                return Rows(**lists[clocks.key(name)], padding_index=len(tables[name]))
+                return Rows(**lists[names.key(name)], padding_index=len(tables[name]))
 
             grads = names.mapped(as_rows, grads, gaps=True)
         window = Pending(grads, widens=self.dtype is not None)

@@ -14,11 +14,10 @@ import numpy as np
 from adam_jax._base import names
 from adam_jax._base.rows import is_none_or_rows
 from adam_jax._base.types import Tree
-from adam_jax._engine import clocks
 from adam_jax._engine.state import GroupedState
 from adam_jax._numerics.arrays import is_gap, is_none, is_trained, on_device, placed_like, reshard
 from adam_jax._storage import storage_of
-from adam_jax._storage.interface import Held
+from adam_jax._storage.interface import Held, Storage
 
 
 @jax.custom_jvp
@@ -95,22 +94,31 @@ def choose(used: Tree, stepped: Tree, idle: Tree) -> Any:
     return jax.tree.map(_one, used, stepped, idle, is_leaf=is_none)
 
 
+def _keeping_more(node: Tree) -> Storage | None:
+    """Returns the storage of this part of a state, if that has more than trees like the weights."""
+    storage = storage_of(node)
+    return storage if storage and (storage.tables or storage.scales) else None
+
+
 def choose_state(used: Tree, stepped: Tree, idle: Tree) -> Any:
     """Returns the state ``stepped``, with what an unused leaf owns from ``idle``."""
 
     def is_whole(node: Tree) -> bool:
-        has_tables = bool(getattr(storage_of(node), "tables", ()))
-        return isinstance(node, GroupedState) or has_tables or _flags(used, node) is not None
+        return (
+            isinstance(node, GroupedState)
+            or _keeping_more(node) is not None
+            or _flags(used, node) is not None
+        )
 
     def pick(new: Tree, old: Tree) -> Any:
         if isinstance(new, GroupedState):
-            own = {clocks.key(name): flag for name, flag in names.leaves(used).items()}
+            own = {names.key(name): flag for name, flag in names.leaves(used).items()}
             counts = {
                 key: jax.tree.map(functools.partial(_one, own.get(key)), clock, old.counts[key])
                 for key, clock in new.counts.items()
             }
             return GroupedState(choose_state(used, new.storages, old.storages), counts)
-        if (storage := storage_of(new)) and storage.tables:
+        if storage := _keeping_more(new):
             held, was = storage.unwrap(new), storage.unwrap(old)
             given = _flags(used, held.trees[0]) or [None]
             flags = jnp.array([True if u is None else u for u in given])

@@ -10,6 +10,7 @@ from jax import Array
 from adam_jax._backends.cpu import tasks
 from adam_jax._leaf.probe import Signature
 from adam_jax._leaf.records import Group, Leaf
+from adam_jax._leaf.squares import Grid
 
 # XLA's compile time grows with the square of the number of aliased operands in one call.
 LEAVES_PER_CALL = 24
@@ -36,6 +37,10 @@ def _batches(sizes: list[int]) -> list[list[int]]:
             total = sizes[leaf]
         batches[-1].append(leaf)
     return batches
+
+
+def _grid(leaf: Leaf) -> Grid:
+    return Grid.of(leaf.grad.shape, leaf.scales[0].shape, leaf.scales[1].shape)
 
 
 def _corner(x: Array) -> Array:
@@ -67,7 +72,8 @@ def run(
             for i in batch
         ]
         # As uint32 pairs, because JAX would narrow an int64 constant.
-        table = tasks.task_table(parts, state_leaves, fresh).view(np.uint32)
+        grids = [_grid(group.leaves[i]) for i in batch if group.leaves[i].scales]
+        table = tasks.task_table(parts, state_leaves, fresh, grids).view(np.uint32)
         # The kernel ignores these last operands: they only make it wait.
         after = [_corner(awaited[i]) for i in batch if awaited[i] is not None]
         # Updates that are written in turn share their memory, and are applied from the cache.

@@ -12,12 +12,13 @@ from jax.extend.core import Primitive
 from jax.interpreters.mlir import lower_fun, register_lowering
 
 from adam_jax._backends import late, surroundings, xla
-from adam_jax._backends.cpu import calls, handler, loop, shards, trial
+from adam_jax._backends.cpu import calls, handler, loop, shards, sums, trial
 from adam_jax._backends.cpu.calls import LEAVES_PER_CALL, WEIGHTS_PER_CALL, Hint
 from adam_jax._backends.cpu.codegen import IS_ARM
-from adam_jax._backends.interface import Site
+from adam_jax._backends.interface import Site, UnsupportedError
 from adam_jax._leaf.probe import Signature, is_elementwise
 from adam_jax._leaf.records import Group, Leaf
+from adam_jax._leaf.squares import Sums
 from adam_jax._weights.formats import Stochastic
 
 # Below this many weights XLA's own loops win: it can then compile a whole scan as one function.
@@ -115,6 +116,11 @@ class Kernel:
         new = jax.tree.unflatten(shaped, results)
         return new if signature.whole else group.each_instance(xla.finish, new)
 
+    def sums(self, wanted: Sums, g: Array, factor: Array, site: Site) -> list[Array]:
+        if site.platforms != ("cpu",) or not (site.stays_here and site.is_local) or absence():
+            raise UnsupportedError("sums anywhere but on one CPU device of this process")
+        return sums.run(wanted, g, factor)
+
 
 @functools.cache
 def _target(signature: Signature) -> str:
@@ -146,9 +152,8 @@ def _lower(ctx: Any, *operands: Any, tree: Any, signature: Signature, site: Site
         run = functools.partial(local, jax.tree.unflatten(structure, arrays[len(operands) :]))
         if site.is_local:
             return jax.tree.leaves(run(group))
-        spreads = surroundings.spreads(
-            ctx.module_context.module, map(jax.tree.leaves, values.leaves)
-        )
+        whole = (jax.tree.leaves(leaf._replace(scales=())) for leaf in values.leaves)
+        spreads = surroundings.spreads(ctx.module_context.module, whole)
         return jax.tree.leaves(shards.run(run, signature, spreads, group))
 
     context = dataclasses.replace(

@@ -13,7 +13,7 @@ from jax import Array, lax
 from adam_jax._backends.interface import UnsupportedError
 from adam_jax._backends.surroundings import Spread
 from adam_jax._leaf.probe import Signature
-from adam_jax._leaf.records import Group
+from adam_jax._leaf.records import Group, Leaf
 
 
 def _first_position(spread: Spread, whole: tuple[int, ...], part: tuple[int, ...]) -> Array:
@@ -48,10 +48,10 @@ def run(
             own = own._replace(seeds=own.seeds.skipping(first.set(firsts)))
         return local(dataclasses.replace(part, own=own))
 
-    specs = [
-        leaf.each(lambda _, x=x: jax.P(*x.spec))
-        for leaf, x in zip(group.leaves, spreads, strict=True)
-    ]
+    def specs_of(leaf: Leaf, spread: Spread) -> Leaf:
+        return leaf.each(lambda x: spread.of(x.shape, leaf.grad.shape))
+
+    specs = list(map(specs_of, group.leaves, spreads))
     given = dataclasses.replace(jax.tree.map(lambda _: jax.P(*batch), group), leaves=specs)
     made = list(map(signature.results, specs))
     return jax.shard_map(on_device, mesh=mesh, in_specs=(given,), out_specs=made, check_vma=False)(

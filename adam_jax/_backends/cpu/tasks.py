@@ -7,7 +7,7 @@ import itertools
 import math
 import sys
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -281,16 +281,24 @@ def _tasks(part: Part, most: int) -> Iterator[tuple[int, ...]]:
             start = stop
 
 
-def task_table(parts: Sequence[Part], leaves: int, fresh: dict[int, int]) -> np.ndarray:
+def table(tasks: list[Any], size: int, leaves: int, advised: list[Any], grids: Any) -> np.ndarray:
     """Returns the int64 rows that tell the handler what to do.
 
-    The first is ``(tasks, useful threads, advised results, the state's leaves)``. Each task is
-    ``(place, leaf, start, stop, length of a stretch, instance, its step, position, its step)``.
-    Last come ``(result, bytes)`` for the large ones of ``fresh``, the newly allocated.
+    The first is ``(tasks, useful threads, advised results, the state's leaves, the first grid)``.
+    Each task is ``(place, leaf, start, stop, length of a stretch, instance, its step, position, its
+    step)``. Then come ``(result, bytes)`` for each advised result, and a `Grid` for each place.
     """
+    head = len(tasks), size // (4 * _TASK), len(advised), leaves, 1 + len(tasks) + len(advised)
+    rows = head, *tasks, *advised, *grids
+    return np.array([(*row, *[0] * (9 - len(row))) for row in rows], np.int64)
+
+
+def task_table(
+    parts: Sequence[Part], leaves: int, fresh: dict[int, int], grids: Sequence[Any] = ()
+) -> np.ndarray:
+    """Returns the `table` of a step. ``fresh`` has the bytes of each newly allocated result."""
     size = sum(math.prod(part.shape) for part in parts)
     most = _TASK * max(1, min(16, size // (64 * _TASK)))
     rows = [(place, *task) for place, part in enumerate(parts) for task in _tasks(part, most)]
     advised = [(i, n) for i, n in fresh.items() if n >= 1 << 20 and sys.platform == "linux"]
-    head = len(rows), size // (4 * _TASK), len(advised), leaves
-    return np.array([row + (0,) * (9 - len(row)) for row in (head, *rows, *advised)], np.int64)
+    return table(rows, size, leaves, advised, grids)

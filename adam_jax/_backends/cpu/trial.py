@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import functools
+import itertools
 from typing import Any
 
 import jax
@@ -11,22 +12,28 @@ import numpy as np
 from adam_jax._backends import xla
 from adam_jax._backends.cpu import calls
 from adam_jax._leaf.probe import Signature
-from adam_jax._leaf.records import Group
+from adam_jax._leaf.records import Group, Leaf
 
 # One is shorter than a vector and its remainder, and one is long enough for several threads.
-_SIZES = 23, 140_001
+_SHAPES = (2, 11), (3, 46_667)
 
 
 def _group(signature: Signature) -> Group:
     """Both paths compute one function, so any numbers of a plain size will do."""
     rng = np.random.default_rng(0)
 
-    def draw(size: int, dtype: np.dtype) -> np.ndarray:
+    def draw(size: Any, dtype: np.dtype) -> np.ndarray:
         if jnp.issubdtype(dtype, jnp.floating):
             return rng.uniform(0.5, 1, size).astype(dtype)
         return rng.integers(2**32, size=size).astype(dtype)
 
-    leaves = [signature.leaf.each(functools.partial(draw, size)) for size in _SIZES]
+    def leaf_of(shape: tuple[int, int]) -> Leaf:
+        sides = itertools.cycle([(shape[0], 1), (1, shape[1])])
+        scales = tuple(map(draw, sides, signature.leaf.scales))
+        whole = signature.leaf._replace(scales=()).each(functools.partial(draw, shape))
+        return whole._replace(scales=scales)
+
+    leaves = list(map(leaf_of, _SHAPES))
     leaves = [leaf._replace(grad=(leaf.grad - 0.7).astype(leaf.grad.dtype)) for leaf in leaves]
     scalars: Any = draw(signature.program.scalars.num_leaves, signature.scalars)
     own = jax.tree.map(functools.partial(draw, 3), signature.own)

@@ -14,7 +14,7 @@ from adam_jax._base.rule import Moments, Rule, Slot
 from adam_jax._numerics.arrays import filled_like
 from adam_jax._numerics.elementwise import from_bits, positive, to_bits
 from adam_jax._numerics.noise import Noise
-from adam_jax._numerics.rates import Rate
+from adam_jax._numerics.rates import CoarseRate
 from adam_jax._storage.interface import Arrays, Dtypes, OpenRows, Prepared, Side, Storage
 from adam_jax._storage.packed import rows
 from adam_jax._storage.packed.word import LARGEST_MU, LAYOUTS, NU_EXPONENT, ONE
@@ -39,13 +39,6 @@ class Bounded(Protocol):
 
     def needs_precision(self, hypers: Numbers, largest_bound: float) -> str | None:
         """Returns why a coarse mu with such a bound would not do, or None."""
-
-
-class _CoarseRate(Rate):
-    """Saves a multiplication where the moments are too coarse to show b's last digits."""
-
-    def average(self, old: Array, new: Array) -> Array:
-        return self.value * old + self.gain * new
 
 
 class Packed(Storage):
@@ -136,7 +129,7 @@ class Packed(Storage):
         # A long average of small terms has a relative variance of 0.09 from rounding, which makes
         # 1 / sqrt(nu) 3.5% too large. One of a few large terms has none. This is half way.
         inflated = k.b2.correction * (1 + 0.038 / (1 + 30 * jnp.maximum(k.b2.gain, 1 / h.t)))
-        return k.replace(b1=_CoarseRate(*k.b1), b2=_CoarseRate(*k.b2._replace(correction=inflated)))
+        return k.replace(b1=CoarseRate(*k.b1), b2=CoarseRate(*k.b2._replace(correction=inflated)))
 
     def _mu_scale(self, bound: Array, nu_scale: Array) -> Array:
         """Returns the scale at which mu's codes reach ``bound``."""

@@ -6,13 +6,13 @@ a float32's bits, so adding random bits below the slice rounds them without bias
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from adam_jax._numerics.elementwise import from_bits, to_bits
 from adam_jax._numerics.noise import Noise
+from adam_jax._storage.interface import not_differentiable
 
 ONE, _TWO, _NAN = 0x3F800000, 0x40000000, 0x7FC00000
 _SIGN, _NU, _MU = np.uint32(1 << 31), 1023 << 21, 31 << 21
@@ -47,19 +47,6 @@ class PackedAdoptState(NamedTuple):
     nu_scale: Any
 
 
-@jax.custom_jvp
-def _not_differentiable(mu: Array, nu: Array) -> tuple[Array, Array]:
-    return mu, nu
-
-
-@_not_differentiable.defjvp
-def _refuse(primals: object, tangents: object) -> Any:
-    raise TypeError(
-        'Cannot differentiate through storage="packed": its moments are integers, so their '
-        'part of the derivative would be lost. Use storage="float", or stop_gradient.'
-    )
-
-
 def _bits(x: Array) -> Array:
     # Unsigned, so that a minimum also cuts a NaN of either sign down to its limit.
     return to_bits(x).astype(jnp.uint32)
@@ -87,7 +74,7 @@ class Layout(NamedTuple):
         return mu + 0 * nu if self.normalized else mu, jnp.sqrt(nu) if self.maximum else nu
 
     def store(self, mu: Array, nu: Array, mu_scale: Array, nu_scale: Array, noise: Noise) -> Array:
-        mu, nu = _not_differentiable(mu.astype(jnp.float32), nu.astype(jnp.float32))
+        mu, nu = not_differentiable("packed", mu.astype(jnp.float32), nu.astype(jnp.float32))
         nu_bits = jnp.minimum(_bits(self.squared(nu) * (1 / nu_scale)), _NAN)
         # A running maximum would keep the upward roundings and creep, so it rounds to nearest.
         carry = 1 << 20 if self.maximum else noise.bits("nu", 21).astype(jnp.uint32)

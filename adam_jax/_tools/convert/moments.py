@@ -70,8 +70,8 @@ def inventory(part: Part) -> dict[str, Kept]:
         rows = zip(names.leaves(held.trees[0]), trees.by_leaf(held.trees), strict=True)
         for number, (name, stored) in enumerate(rows):
             if trees.holds(storage, stored):
-                found[name] = Kept(part, storage, held, number, stored, own.get(clocks.key(name)))
-    if stray := own.keys() - set(map(clocks.key, found)):
+                found[name] = Kept(part, storage, held, number, stored, own.get(names.key(name)))
+    if stray := own.keys() - set(map(names.key, found)):
         raise ValueError(f"{part.name} has counts[{min(stray)!r}], but no such moments. {SAME}")
     return found
 
@@ -139,7 +139,7 @@ class Filling:
                 "keep one count, with which its steps would be too large. Put the adam_jax "
                 "optimizer with the same arguments in that Adam's place."
             )
-        declared = self.clocks.get(clocks.key(name), {"count": 0})
+        declared = self.clocks.get(names.key(name), {"count": 0})
         recipe = change.optimizer.form.recipes[change.owner]
         fresh = clocks.first(recipe, np.shape(declared["count"]))
         if source is None:
@@ -162,7 +162,7 @@ class Filling:
     def _factors(self, name: str, rank: int) -> dict[str, dict[str, Any]]:
         """Sets a leaf's clock if it needs one. Returns the factors of each old leaf's moments."""
         source, pasts, factors = self.sources.get(name), {}, {}
-        has_clock = clocks.key(name) in self.clocks or self._needs_clock(source)
+        has_clock = names.key(name) in self.clocks or self._needs_clock(source)
         for old_name in source.olds if source else ():
             old = self.olds[old_name]
             steps = self._steps(old)
@@ -177,7 +177,7 @@ class Filling:
             )
             pasts[old_name] = {"count": steps, **products}
         if has_clock:
-            clock, key = self._clock(name, rank, pasts), clocks.key(name)
+            clock, key = self._clock(name, rank, pasts), names.key(name)
             if key in self.clocks or len(clock) > 1 or not _is_surely(clock["count"], self.count):
                 self.clocks[key] = clock
         return factors
@@ -193,7 +193,7 @@ class Filling:
         first, *others = olds.values()
         if (
             not (storage.is_plain or any(factors.values()))
-            and (storage.elementwise or source.is_whole)
+            and (source.is_whole or (storage.elementwise and not storage.scales))
             and all(old.storage == storage for old in olds.values())
             and all(all(map(_is_surely, old.entries, first.entries)) for old in others)
         ):

@@ -9,9 +9,10 @@ import numpy as np
 import optax
 
 from adam_jax._base.fields import find
+from adam_jax._base.names import key as key_of
 from adam_jax._base.names import leaves
 from adam_jax._base.types import Tree
-from adam_jax._engine import clocks, frozen
+from adam_jax._engine import frozen
 from adam_jax._engine.settings import Recipe, Settings
 from adam_jax._engine.state import ScheduledState, clocks_of, is_moments, storage_states
 from adam_jax._rules.adam import Adam
@@ -216,7 +217,7 @@ def _moments(state: Tree, checked: bool) -> dict[str, dict[str, Any]]:
         )
         for key, tree in zip(SLOTS.values(), trees, strict=True):
             for path, x in leaves(tree).items():
-                count = own.get(clocks.key(path), {"count": step})["count"]
+                count = own.get(key_of(path), {"count": step})["count"]
                 held.setdefault(path, {"step": np.asarray(count)})[key] = x
     return held
 

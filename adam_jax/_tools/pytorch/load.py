@@ -10,7 +10,6 @@ import optax
 
 from adam_jax._base import names as paths
 from adam_jax._base.types import Tree
-from adam_jax._engine import clocks
 from adam_jax._engine.state import GroupedState
 from adam_jax._storage import holds_moments
 from adam_jax._tools.convert.state import convert_state
@@ -48,7 +47,7 @@ def _filled(state: Tree, leaves: Leaves, steps: int) -> Tree:
 
     def fill(node: Any) -> Any:
         if isinstance(node, GroupedState):
-            keys = {clocks.key(name): name for name in leaves}
+            keys = {paths.key(name): name for name in leaves}
             own = {key: clock(keys[key], x["count"]) for key, x in node.counts.items()}
             return GroupedState({name: fill(x) for name, x in node.storages.items()}, own)
         if not holds_moments(node):
