@@ -36,7 +36,9 @@ def trainer(task: tasks.Task, make: Callable, dtype: Any, b2: float) -> Callable
 
     def take_step(carry: Any, rows: jax.Array) -> Any:
         params, state = carry
-        grads = jax.grad(task.loss)(params, jax.tree.map(lambda x: jnp.asarray(x)[rows], task.train))
+        grads = jax.grad(task.loss)(
+            params, jax.tree.map(lambda x: jnp.asarray(x)[rows], task.train)
+        )
         factor = 1 / jnp.maximum(optax.tree.norm(optax.tree.cast(grads, jnp.float32)), 1)
         grads = jax.tree.map(lambda g: (g * factor).astype(g.dtype), grads)
         # Not `step`, which would round for Optax too.
@@ -87,7 +89,9 @@ def main() -> None:
     for name in args.tasks or TASKS:
         task = tasks.small_gpt(text) if name == "gpt" else TASKS[name]()
         for b2 in args.b2:
-            compare(name, task, b2, args.setups, range(args.first_seed, args.first_seed + args.seeds))
+            compare(
+                name, task, b2, args.setups, range(args.first_seed, args.first_seed + args.seeds)
+            )
 
 
 if __name__ == "__main__":

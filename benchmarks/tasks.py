@@ -87,7 +87,12 @@ def _convolve(params: dict[str, Any], batch: Any) -> jax.Array:
 
 def small_convnet() -> Task:
     """Two convolutions and two dense layers, with 76k weights, on scikit-learn's digits."""
-    sizes = {"first": (3, 3, 1, 16), "second": (3, 3, 16, 64), "dense": (1024, 64), "head": (64, 10)}
+    sizes = {
+        "first": (3, 3, 1, 16),
+        "second": (3, 3, 16, 64),
+        "dense": (1024, 64),
+        "head": (64, 10),
+    }
     shapes = {name: jax.ShapeDtypeStruct(x, jnp.float32) for name, x in sizes.items()}
     init = functools.partial(_normal, shapes, lambda shape: np.prod(shape[:-1]) ** -0.5)
     return Task(init, _convolve, *digits.load(), 32, 400, 3e-3)

@@ -16,18 +16,17 @@ import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from adam_jax._backends import mapped, prepared
+from adam_jax._backends import gpu_sums, mapped, prepared
 from adam_jax._backends.bundles import LEAVES_PER_LOOP, bundles, rows_apart
 from adam_jax._backends.interface import Site, UnsupportedError, platform_obstacle
 from adam_jax._leaf.formula import Formula, formula_of
 from adam_jax._leaf.probe import Signature
 from adam_jax._leaf.records import Group, Leaf, Own, Program
-from adam_jax._leaf.squares import Sums, summed_axes
+from adam_jax._leaf.squares import Sums
 from adam_jax._leaf.step import Step
 from adam_jax._numerics.noise import Seeds, element_index
 
 _T = TypeVar("_T")
-_FOLD = 16
 
 
 @custom_vmap
@@ -92,6 +91,9 @@ def _alias(arrays: _T, number: int) -> _T:
 
 
 def _run_formula(site: Site, group: Group) -> dict[int, Leaf]:
+    # A leaf's kernel would otherwise compute its new scales again, for each element.
+    ready = [x._replace(scales=lax.optimization_barrier(x.scales)) for x in group.leaves]
+    group = dataclasses.replace(group, leaves=ready)
     formula = formula_of(Signature.of(group), by_roots=True)
     scalars, columns = prepared.numbers(formula, group)
     # Before jax 0.12, a sharding does not pass through a map, and its operands would be gathered.
@@ -122,25 +124,6 @@ def _run_plain(site: Site, group: Group) -> dict[int, Leaf]:
     return results
 
 
-def _folded(wanted: Sums, axis: int, g: Array, factor: Array) -> list[Array]:
-    """Sums several rows in one kernel, which also adds those rows up for the columns' sums.
-
-    XLA has no kernel that sums along two axes, so it would otherwise read the gradient twice.
-    """
-    before, after = g.shape[:axis], g.shape[axis + 1 :]
-    folds = jnp.unstack(g.reshape(*before, -1, _FOLD, *after), axis=axis + 1)
-    squares = tuple(wanted.square(x, factor) for x in folds)
-
-    def add(a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, ...]:
-        return tuple(map(lax.add, a, b))
-
-    by_row = lax.reduce(squares, (np.float32(0),) * _FOLD, add, summed_axes(wanted.rows))
-    kept = tuple(n if i != axis else -1 for i, n in enumerate(wanted.rows))
-    by_row = jnp.stack([x.reshape(kept) for x in by_row], axis + 1).reshape(kept)
-    together = lax.optimization_barrier(functools.reduce(lax.add, squares))
-    return [by_row, together.sum(summed_axes(wanted.columns), keepdims=True)]
-
-
 class Gpu:
     name = "xla"
     platforms = frozenset({"cuda", "rocm"})
@@ -160,16 +143,6 @@ class Gpu:
         return group.each_instance(lambda one: [x for _, x in sorted(run(site, one).items())])
 
     def sums(self, wanted: Sums, g: Array, factor: Array, site: Site) -> list[Array]:
-        axis = max(summed_axes(wanted.columns), key=g.shape.__getitem__)
-        whole, rest = divmod(g.shape[axis], _FOLD * (1 if site.is_local else site.devices or 1))
-        # It is not known how a mesh splits the rows, and a fold across two devices would move them.
-        is_even = site.is_local or (site.is_partitioned and not rest)
-        if not (set(site.platforms) <= self.platforms and whole and is_even):
-            raise UnsupportedError("sums whose rows cannot be folded")
-        if not rest:
-            return _folded(wanted, axis, g, factor)
-        most, last = jnp.split(g, [g.shape[axis] - rest], axis)
-        rows, columns = zip(
-            _folded(wanted, axis, most, factor), wanted.plain(last, factor), strict=True
-        )
-        return [jnp.concatenate(rows, axis), columns[0] + columns[1]]
+        if not set(site.platforms) <= self.platforms:
+            raise UnsupportedError("sums on another platform")
+        return gpu_sums.run(wanted, g, factor, site)

@@ -4,6 +4,7 @@ Its time goes with the loops that differ, and with the operations of all leaves.
 is hidden from it, which makes equal leaves' loops equal, and small leaves are stacked into one.
 """
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
@@ -19,7 +20,8 @@ from adam_jax._backends.interface import Site, UnsupportedError, platform_obstac
 from adam_jax._leaf.formula import Formula, formula_of
 from adam_jax._leaf.probe import Signature
 from adam_jax._leaf.records import Group, Leaf
-from adam_jax._leaf.squares import Sums, summed_axes
+from adam_jax._leaf.squares import Sums
+from adam_jax._numerics.arrays import summed_axes
 from adam_jax._numerics.noise import element_index
 from adam_jax._storage.interface import Arrays
 
@@ -110,7 +112,8 @@ class Lean:
         return prepared.suits(group) and not group.axes
 
     def run(self, group: Group, site: Site) -> list[Leaf]:
-        formula = formula_of(Signature.of(group))
+        program = dataclasses.replace(group.program, rereads=True)
+        formula = formula_of(Signature.of(group)._replace(program=program))
         scalars, columns = prepared.numbers(formula, group)
         odd_stride = jax.tree.leaves(group.own)[0][0]
         made = _Shared(scalars, prepared.table(columns), odd_stride & 1)

@@ -82,6 +82,7 @@ class Program:
     nesterov_trace: bool = False
     applies: bool = False  # return the new weight, not the update
     eager: bool = False  # the update returns to Python, so it has to be written to memory
+    rereads: bool = False  # the step has to depend on the new moments only through their arrays
     scalars: Any = None  # the tree structure of `Scalars`
 
     @property

@@ -6,11 +6,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from adam_jax._numerics.arrays import summed_axes
 from adam_jax._storage.interface import Shape
-
-
-def summed_axes(kept: Shape) -> tuple[int, ...]:
-    return tuple(axis for axis, n in enumerate(kept) if n == 1)
 
 
 class Grid(NamedTuple):

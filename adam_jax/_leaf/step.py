@@ -82,9 +82,9 @@ class Step:
             want = f"a tuple with an array for {', '.join(names)}, each" if is_tuple else "an array"
             raise TypeError(f"{method} returned {made!r}. Return {want} of the shape {shape}.")
 
-    def _load(self, stored: Arrays, entries: Arrays) -> Moments:
+    def _load(self, stored: Arrays, entries: Arrays, decoded: Arrays | None = None) -> Moments:
         storage, slots = self.program.storage, self.program.rule.slots
-        decoded = storage.decode((*stored, *entries))
+        decoded = decoded or storage.decode((*stored, *entries))
         self._check(f"{type(storage).__name__}.decode", decoded)
         real = jnp.finfo(self.dtype).dtype
         return moments_type(slots)._make(
@@ -103,19 +103,24 @@ class Step:
                 raise TypeError(f"{error}. {remedy}") from error
             raise
 
-    def advance(self) -> Arrays:
-        """Returns the new moments, as they are stored."""
+    def _exact(self) -> tuple[Moments, Arrays, Any]:
+        """Returns the new moments before they are stored, as the arguments of `Storage.encode`."""
         rule, stored = self.program.rule, self.leaf.stored
         with self._rules_weight() as weight:
             new = rule.advance(
                 self.scalars.k, self._gradient(), self._load(stored, self.before), weight
             )
         self._check(f"{type(rule).__name__}.advance", new)
-        return trees.encode(self.program.storage, new, (*stored, *self.after), self.noise)
+        return moments_type(self.program.storage.slots)(*new), (*stored, *self.after), self.noise
 
-    def _direction(self, stored: Arrays) -> Array:
+    def advance(self) -> Arrays:
+        """Returns the new moments, as they are stored."""
+        return trees.encode(self.program.storage, *self._exact())
+
+    def _direction(self, stored: Arrays, decoded: Arrays | None = None) -> Array:
         rule, g = self.program.rule, self._gradient()
-        old, new = self._load(self.leaf.stored, self.before), self._load(stored, self.after)
+        old = self._load(self.leaf.stored, self.before)
+        new = self._load(stored, self.after, decoded)
         with self._rules_weight() as weight:
             u = rule.direction(self.scalars.k, g, old, new, weight)
         self._check(f"{type(rule).__name__}.direction", u, is_tuple=False)
@@ -131,9 +136,9 @@ class Step:
         share = self.scalars.share if self.program.knows_share else jnp.mean(agrees)
         return u * (agrees * (1 / jnp.maximum(share, 1e-3))).astype(u.dtype)
 
-    def finish(self, stored: Arrays) -> Leaf:
+    def finish(self, stored: Arrays, decoded: Arrays | None = None) -> Leaf:
         """Returns the leaf's results, given the moments from `advance`."""
-        program, leaf, u = self.program, self.leaf, self._direction(stored)
+        program, leaf, u = self.program, self.leaf, self._direction(stored, decoded)
         u = self._cautious(u) if program.cautious else u
         _, step_size, decay, momentum, *_ = self.scalars
         # An infinite weight, as in a mask of logits, stays as it is: its decay would make it NaN.
@@ -155,4 +160,6 @@ class Step:
         return program.written(Leaf(moved.update, moved.weight, stored, trace, moved.residual))
 
     def run(self) -> Leaf:
-        return self.finish(self.advance())
+        storage, exact = self.program.storage, self._exact()
+        decoded = None if self.program.rereads else storage.as_stored(*exact)
+        return self.finish(trees.encode(storage, *exact), decoded)

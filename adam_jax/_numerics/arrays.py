@@ -54,6 +54,11 @@ def wide_dtype(x: ArrayLike) -> jnp.dtype:
     return dtype if is_inexact(dtype) and dtype.itemsize > 2 else jnp.dtype(jnp.float32)
 
 
+def summed_axes(kept: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns the axes to reduce, for a result of this shape."""
+    return tuple(axis for axis, n in enumerate(kept) if n == 1)
+
+
 def reshard(x: Array, like: Array) -> Array:
     """On an Explicit mesh, gives ``x`` the sharding type of ``like``."""
     have, want = jax.typeof(x).sharding, jax.typeof(like).sharding

@@ -6,7 +6,7 @@ as a power of two times a rank-1 estimate. See docs/format.md.
 
 import itertools
 import math
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from adam_jax._base.numbers import Numbers
 from adam_jax._base.rule import Moments, Rule, Slot
-from adam_jax._numerics.arrays import filled_like
+from adam_jax._numerics.arrays import filled_like, summed_axes
 from adam_jax._numerics.elementwise import finite_part, from_bits, to_bits
 from adam_jax._numerics.noise import Noise
 from adam_jax._numerics.rates import CoarseRate
@@ -23,9 +23,9 @@ from adam_jax._numerics.rounding import exact_cast, round_to_nearest
 from adam_jax._storage.interface import Arrays, Dtypes, Shape, Storage, not_differentiable
 from adam_jax._storage.packed.storage import Packed
 
-_TWO, _NAN_CODE, _LARGEST_SIZE = 0x40000000, 255, 26
-_LOWEST, _HIGHEST = -3, 4  # powers of two
-_LEAST_ESTIMATE, _LEAST_UNIT, _HUGE = 2.0**-120, 2.0**-40, 2.0**100
+_SIGN, _TWO, _SIZE, _LEVEL = -(1 << 31), 1 << 30, 15 << 21, 7 << 23
+_NAN, _LARGEST_SIZE = 255, 26
+_LEAST_NU, _LEAST_UNIT, _HUGE = 2.0**-125, 2.0**-40, 2.0**100
 
 _SHORTEST_SIDE, _TALLEST_STACK = 64, 256
 _CHEAP = 1 / 200  # 1 / rows + 1 / columns at which the scales take 0.03 bytes a weight
@@ -41,22 +41,27 @@ def _layouts(shape: Shape) -> list[tuple[Shape, Shape]]:
     return found if all(shape) else []
 
 
-def _total(x: Array, other: Array) -> Array:
-    """Sums a scale of the rows over each matrix, given one of the columns; or the reverse."""
-    return x.sum([axis for axis, n in enumerate(other.shape) if n == 1], keepdims=True)
+def _totals(other: Array, *sides: Array) -> list[Array]:
+    """Sums arrays for the rows over each matrix, given one for the columns; or the reverse."""
+    axes = [1 + axis for axis in summed_axes(other.shape)]
+    return list(jnp.stack(sides).sum(axes, keepdims=True))
 
 
 def _over(x: Array, y: Array) -> Array:
     return jnp.where(y > 0, jnp.minimum(x / jnp.where(y > 0, y, 1), _HUGE), 0)
 
 
-def _belief(kept: Array, added: Array, other: Array, growth: Array, usual: Array) -> Array:
+def _growths(kept: Array, added: Array) -> Arrays:
+    """Returns the logarithm of each entry's growth, and 1 where there is one."""
+    return jnp.log1p(_over(added, kept)), jnp.sign(kept)
+
+
+def _belief(logs: Array, live: Array, growth: Array, usual: Array) -> Array:
     """Returns the factor with which a gradient counts for the other side's scales.
 
     It is 1 unless the whole matrix grows much faster or slower than the typical entry of this side.
     Otherwise a spike in one row would replace the scales of all columns, and keep them for long.
     """
-    logs, live = _total(jnp.log1p(_over(added, kept)), other), _total(jnp.sign(kept), other)
     typical = jnp.expm1(_over(logs, live))
     believed = jnp.clip(growth, typical / 2, 4 * typical + 8 * usual)
     return jnp.where(believed == growth, 1, jnp.minimum(_over(believed, growth), 2.0**40))
@@ -66,14 +71,40 @@ def _stored_unit(square: Array) -> Array:
     return exact_cast(round_to_nearest(jnp.sqrt(square) + _LEAST_UNIT, jnp.bfloat16), jnp.bfloat16)
 
 
-def _estimate(scales: Arrays) -> Array:
-    return to_bits(scales[0] * scales[1] + _LEAST_ESTIMATE)
+def _lowest(scales: Arrays) -> Array:
+    """Returns the bits of nu at level 0, which is an eighth of the estimate."""
+    return to_bits(scales[0] * 0.125 * scales[1] + _LEAST_NU)
 
 
 def _unit(nu_bits: Array, scales: Arrays) -> Array:
     """About ``sqrt(nu)`` times the larger unit: halving takes a root, and adding multiplies."""
     larger = jnp.maximum(*(to_bits(x.astype(jnp.float32)) for x in scales[2:]))
     return (nu_bits >> 1) + (larger - (127 << 22))
+
+
+class _Fields(NamedTuple):
+    """The parts of a code, each where it stands in the bits of a float32."""
+
+    sign: Array
+    size: Array  # plus 2
+    level: Array
+    is_nan: Array
+
+    @classmethod
+    def of(cls, moments: Moments, scales: Arrays, noise: Noise) -> "_Fields":
+        mu, nu = not_differentiable("byte", *(x.astype(jnp.float32) for x in moments))
+        # Rounded as a logarithm, 1 / sqrt(nu) is about right on average, and so is the step.
+        level = to_bits(nu) - _lowest(scales) + noise.bits("nu", 23)
+        # The unit is that of the exact nu. So the step keeps Adam's bound, however nu is cut.
+        size = to_bits(jnp.abs(mu) / from_bits(_unit(to_bits(nu), scales)) + 2)
+        size = jnp.minimum(size + noise.bits("mu", 21), _TWO | _SIZE) & (_TWO | _SIZE)
+        level = jnp.minimum(jnp.maximum(level, 0), _LEVEL) & _LEVEL
+        return cls(to_bits(mu) & _SIGN, size, level, mu != mu)
+
+    def moments(self, scales: Arrays) -> Arrays:
+        nu_bits = _lowest(scales) + self.level
+        mu = (from_bits(self.size) - 2) * from_bits(_unit(nu_bits, scales) | self.sign)
+        return jnp.where(self.is_nan, jnp.nan, mu), from_bits(nu_bits)
 
 
 class Byte(Storage):
@@ -112,16 +143,14 @@ class Byte(Storage):
         super().blank(path, weight, first)
         codes = filled_like(weight, 0, jnp.uint8)
         # Reduced from the codes, they are sharded like them.
-        sides = [_total(codes, np.broadcast_to(0, x)) for x in self.scale_shapes(codes.shape)]
+        sides = [codes.max(summed_axes(x), keepdims=True) for x in self.scale_shapes(codes.shape)]
         dtypes = (self.arrays[name] for name in self.scales)
         return codes, *(x.astype(dtype) for x, dtype in zip(sides * 2, dtypes, strict=True))
 
     def decode(self, stored: Arrays) -> Arrays:
-        word, scales = stored[0].astype(jnp.int32), stored[1:]
-        nu_bits = _estimate(scales) + (((word & 7) << 23) + (_LOWEST << 23))
-        size = from_bits((word << 18) & (15 << 21) | _TWO) - 2
-        mu = size * from_bits(_unit(nu_bits, scales) | (word << 24) & -(1 << 31))
-        return jnp.where(word == _NAN_CODE, jnp.nan, mu), from_bits(nu_bits)
+        code = stored[0].astype(jnp.int32)
+        fields = code << 24 & _SIGN, code << 18 & _SIZE | _TWO, code << 23 & _LEVEL, code == _NAN
+        return _Fields(*fields).moments(stored[1:])
 
     def read(self, stored: Arrays) -> Arrays:
         """NaN is in both moments, and nu is 0 in a row or a column that has had no gradient."""
@@ -130,25 +159,22 @@ class Byte(Storage):
         return mu, jnp.where(is_idle, 0, nu) + 0 * mu
 
     def encode(self, moments: Moments, old: Any, noise: Noise) -> Arrays:
-        mu, nu = not_differentiable(self.name, *(x.astype(jnp.float32) for x in moments))
-        scales, nu_bits = old[1:], to_bits(nu)
-        # Rounded as a logarithm, 1 / sqrt(nu) is right on average, and so is the step.
-        power = nu_bits - _estimate(scales) + noise.bits("nu", 23) >> 23
-        level = jnp.minimum(jnp.maximum(power, _LOWEST), _HIGHEST) - _LOWEST
-        # The unit is that of the exact nu. So the step keeps Adam's bound, however nu is cut.
-        size = to_bits(jnp.abs(mu) / from_bits(_unit(nu_bits, scales)) + 2)
-        size = jnp.minimum(size + noise.bits("mu", 21), _TWO | 15 << 21) >> 18 & (15 << 3)
-        word = jnp.minimum(to_bits(mu) >> 24 & 128 | size | level, _NAN_CODE - 1)
-        return (jnp.where(mu == mu, word, _NAN_CODE).astype(jnp.uint8),)
+        sign, size, level, is_nan = _Fields.of(moments, old[1:], noise)
+        code = sign >> 24 & 128 | (size & _SIZE) >> 18 | level >> 23
+        return (jnp.where(is_nan, _NAN, jnp.minimum(code, _NAN - 1)).astype(jnp.uint8),)
+
+    def as_stored(self, moments: Moments, old: Any, noise: Noise) -> Arrays:
+        return _Fields.of(moments, old[1:], noise).moments(old[1:])
 
     def scalars(self, rule: Rule, h: Numbers) -> Numbers:
         k = rule.scalars(h)
         # The sizes reach 9 times what pure noise gives mu, and 1.3 times a steady gradient's mu.
         steady = (1 + k.b1.value) / k.b1.gain
         reach = jnp.maximum(9.1**2, 1.3**2 * steady) / _LARGEST_SIZE**2
+        # Rounding makes the steps 5% too small for noisy gradients, and not at all for steady ones.
         return k.replace(
             b1=CoarseRate(*k.b1),
-            b2=CoarseRate(*k.b2),
+            b2=CoarseRate(*k.b2._replace(correction=k.b2.correction / 1.03**2)),
             unit_gain=k.b1.gain**2 * reach,
             usual_growth=jnp.maximum(k.b2.gain, 1 / h.t),
         )
@@ -158,36 +184,33 @@ class Byte(Storage):
 
         A row's unit is what mu would be, over the root of nu, if its gradients were pure noise.
         """
-        rows, shares = scales[:2]
-        total = _total(rows, shares)
-        olds, sums = (rows, shares * total), (by_row, by_column)
-        kept, added = k.b2.value * total, k.b2.gain * _total(by_row, shares)
+        (rows, shares), decay, gain = scales[:2], k.b2.value, k.b2.gain
+        total, squares, *of_rows = _totals(
+            shares, rows, by_row, *_growths(decay * rows, gain * by_row)
+        )
+        columns = shares * total
+        whole, *of_columns = _totals(rows, shares, *_growths(decay * columns, gain * by_column))
+        kept, added = decay * total, gain * squares
         for_columns, for_rows = (
-            _belief(k.b2.value * old, k.b2.gain * x, other, _over(added, kept), k.usual_growth)
-            for old, x, other in zip(olds, sums, olds[::-1], strict=True)
+            _belief(*x, _over(added, kept), k.usual_growth) for x in (of_rows, of_columns)
         )
-        sums = for_rows * by_row, for_columns * by_column
-        news = [k.b2.average(old, x) for old, x in zip(olds, sums, strict=True)]
-        units = (
-            _over((k.b1.value * unit.astype(jnp.float32)) ** 2 * old + k.unit_gain * x, new)
-            for unit, old, x, new in zip(scales[2:], olds, sums, news, strict=True)
-        )
-        of_columns = k.b2.average(
-            total * _total(shares, rows), for_columns * _total(by_row, shares)
-        )
-        of_both = kept + for_rows * for_columns * added
-        rows, shares = (
-            news[0] * _over(kept + for_columns * added, of_both),
-            _over(news[1], of_columns),
-        )
-        return finite_part(rows), finite_part(shares), *map(_stored_unit, units)
+
+        def advanced(old: Array, unit: Array, sums: Array) -> Arrays:
+            new, before = k.b2.average(old, sums), k.b1.value * unit.astype(jnp.float32)
+            return new, _stored_unit(_over(before**2 * old + k.unit_gain * sums, new))
+
+        rows, row_units = advanced(rows, scales[2], for_rows * by_row)
+        columns, column_units = advanced(columns, scales[3], for_columns * by_column)
+        # The estimate is a row's sum times a column's, over the sum that both believe.
+        rows *= _over(kept + for_columns * added, kept + for_rows * for_columns * added)
+        shares = _over(columns, kept * whole + for_columns * added)
+        return finite_part(rows), finite_part(shares), row_units, column_units
 
     def scales_for(self, moments: Moments) -> Arrays:
         nu = jnp.minimum(finite_part(moments.nu), self.largest_gradient**2)
         ratio = finite_part(_over(jnp.abs(moments.mu), jnp.sqrt(moments.nu)))
-        shapes = self.scale_shapes(nu.shape)
-        axes = [[axis for axis, n in enumerate(shape) if n == 1] for shape in shapes]
+        axes = list(map(summed_axes, self.scale_shapes(nu.shape)))
         rows, columns = (nu.sum(x, keepdims=True) for x in axes)
         # No mu is cut, since one of the two units is that of the largest in its row or column.
         units = (ratio.max(x, keepdims=True) * (1.2 / _LARGEST_SIZE) for x in axes)
-        return rows, _over(columns, _total(rows, columns)), *(_stored_unit(x * x) for x in units)
+        return rows, _over(columns, *_totals(columns, rows)), *(_stored_unit(x * x) for x in units)

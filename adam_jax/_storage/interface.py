@@ -230,6 +230,10 @@ class Storage(Value):
         """As `decode`, for a reader that is no rule."""
         return self.decode(stored)
 
+    def as_stored(self, moments: Moments, old: Arrays, noise: Noise) -> Arrays | None:
+        """Returns what `decode` would make of `encode`'s result, if there is a shorter way to it."""
+        return None
+
     def scalars(self, rule: Rule, h: Numbers) -> Numbers:
         return rule.scalars(h)
 

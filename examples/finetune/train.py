@@ -26,6 +26,8 @@ SETUPS: dict[str, tuple[Any, Any]] = {
         jnp.bfloat16,
         functools.partial(adam_jax.adamw, storage="packed", rounding="compensated"),
     ),
+    "byte": (jnp.bfloat16, functools.partial(adam_jax.adamw, storage="byte")),
+    "byte-float32": (jnp.float32, functools.partial(adam_jax.adamw, storage="byte")),
     "layerwise": (jnp.bfloat16, functools.partial(adam_jax.adamw, storage="packed")),
 }
 
@@ -47,6 +49,7 @@ class Settings:
     held_out: int = _setting(64, "windows held out at the end of the text, up to a tenth", 1)
     learning_rate: float = _setting(5e-5, "reached after a tenth of the steps", 0)
     weight_decay: float = _setting(0.1, "for the matrices, without the embeddings", 0)
+    b2: float = _setting(0.999, "the decay rate of the second moment", 0)
     seed: int = _setting(0, "for the order of the windows", 0)
 
     def __post_init__(self) -> None:
@@ -76,7 +79,8 @@ def optimizer(settings: Settings) -> Any:
         # Optax computes in the gradient's dtype, which without accumulation is the weights'.
         links.append(optax.stateless(lambda grads, _: optax.tree.cast(grads, dtype)))
         chain = optax.chain
-    tx = chain(*links, adamw(schedule, weight_decay=settings.weight_decay, mask=decayed))
+    numbers = {"b2": settings.b2, "weight_decay": settings.weight_decay}
+    tx = chain(*links, adamw(schedule, **numbers, mask=decayed))
     if settings.setup != "layerwise":
         tx = adam_jax.accumulate(tx, settings.micro_batches)
     return adam_jax.skip_bad_steps(tx)
