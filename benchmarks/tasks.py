@@ -26,7 +26,7 @@ class Task(NamedTuple):
     held_out: Any
     batch: int
     steps: int
-    rate: float  # at the schedule's peak; the best of several for float32 Optax
+    rate: float  # at the schedule's peak; near the best for float32 Optax
 
 
 def _windows(text: str) -> tuple[np.ndarray, np.ndarray]:
@@ -78,15 +78,19 @@ def _convolve(params: dict[str, Any], batch: Any) -> jax.Array:
     w, (images, labels) = optax.tree.cast(params, jnp.float32), batch
     x = images.reshape(-1, 8, 8, 1)
     for name, stride in ("first", 1), ("second", 2):
-        layout = "NHWC", "HWIO", "NHWC"
-        x = jax.lax.conv_general_dilated(x, w[name], (stride, stride), "SAME", None, None, layout)
-        x = jax.nn.relu(x)
+        # As a product of matrices: inside a loop, XLA:CPU's convolutions are slow.
+        x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+        patches = [x[:, i : i + 8 : stride, j : j + 8 : stride] for i, j in np.ndindex(3, 3)]
+        x = jax.nn.relu(jnp.concatenate(patches, -1) @ w[name].reshape(-1, w[name].shape[-1]))
     logits = jax.nn.relu(x.reshape(len(x), -1) @ w["dense"]) @ w["head"]
     return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
 
 
 def small_convnet() -> Task:
-    """Two convolutions and two dense layers, with 76k weights, on scikit-learn's digits."""
+    """Two convolutions and two dense layers, with 76k weights, on scikit-learn's digits.
+
+    Noise is added to the images, or every set-up would end near a loss of zero.
+    """
     sizes = {
         "first": (3, 3, 1, 16),
         "second": (3, 3, 16, 64),
@@ -95,4 +99,10 @@ def small_convnet() -> Task:
     }
     shapes = {name: jax.ShapeDtypeStruct(x, jnp.float32) for name, x in sizes.items()}
     init = functools.partial(_normal, shapes, lambda shape: np.prod(shape[:-1]) ** -0.5)
-    return Task(init, _convolve, *digits.load(), 32, 400, 3e-3)
+
+    def noisy(copies: int, images: Any, labels: Any) -> Any:
+        noise = np.random.default_rng(copies).normal(0, 0.5, (copies, *images.shape))
+        return np.float32(images + noise).reshape(-1, 64), np.tile(labels, copies)
+
+    train, held_out = digits.load()
+    return Task(init, _convolve, noisy(24, *train), noisy(16, *held_out), 32, 1000, 6e-3)

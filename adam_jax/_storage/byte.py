@@ -24,7 +24,7 @@ from adam_jax._storage.interface import Arrays, Dtypes, Shape, Storage, not_diff
 from adam_jax._storage.packed.storage import Packed
 
 _SIGN, _TWO, _SIZE, _LEVEL = -(1 << 31), 1 << 30, 15 << 21, 7 << 23
-_NAN, _LARGEST_SIZE = 255, 26
+_ONE_AND_A_HALF, _NAN, _LARGEST_SIZE = 0x3FC00000, 255, 26
 _LEAST_NU, _LEAST_UNIT, _HUGE = 2.0**-125, 2.0**-40, 2.0**100
 
 _SHORTEST_SIDE, _TALLEST_STACK = 64, 256
@@ -72,8 +72,8 @@ def _stored_unit(square: Array) -> Array:
 
 
 def _lowest(scales: Arrays) -> Array:
-    """Returns the bits of nu at level 0, which is an eighth of the estimate."""
-    return to_bits(scales[0] * 0.125 * scales[1] + _LEAST_NU)
+    """Returns nu at level 0, which is an eighth of the estimate."""
+    return scales[0] * 0.125 * scales[1] + _LEAST_NU
 
 
 def _unit(nu_bits: Array, scales: Arrays) -> Array:
@@ -93,8 +93,9 @@ class _Fields(NamedTuple):
     @classmethod
     def of(cls, moments: Moments, scales: Arrays, noise: Noise) -> "_Fields":
         mu, nu = not_differentiable("byte", *(x.astype(jnp.float32) for x in moments))
-        # Rounded as a logarithm, 1 / sqrt(nu) is about right on average, and so is the step.
-        level = to_bits(nu) - _lowest(scales) + noise.bits("nu", 23)
+        # Around 1.5, a float's bits are like a logarithm. Rounded as that, 1 / sqrt(nu) is about
+        # right on average, and so is the step.
+        level = to_bits(nu / _lowest(scales) * 1.5) - _ONE_AND_A_HALF + noise.bits("nu", 23)
         # The unit is that of the exact nu. So the step keeps Adam's bound, however nu is cut.
         size = to_bits(jnp.abs(mu) / from_bits(_unit(to_bits(nu), scales)) + 2)
         size = jnp.minimum(size + noise.bits("mu", 21), _TWO | _SIZE) & (_TWO | _SIZE)
@@ -102,7 +103,7 @@ class _Fields(NamedTuple):
         return cls(to_bits(mu) & _SIGN, size, level, mu != mu)
 
     def moments(self, scales: Arrays) -> Arrays:
-        nu_bits = _lowest(scales) + self.level
+        nu_bits = to_bits(_lowest(scales)) + self.level
         mu = (from_bits(self.size) - 2) * from_bits(_unit(nu_bits, scales) | self.sign)
         return jnp.where(self.is_nan, jnp.nan, mu), from_bits(nu_bits)
 
