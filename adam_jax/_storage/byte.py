@@ -63,7 +63,7 @@ def _belief(logs: Array, live: Array, growth: Array, usual: Array) -> Array:
     Otherwise a spike in one row would replace the scales of all columns, and keep them for long.
     """
     typical = jnp.expm1(_over(logs, live))
-    believed = jnp.clip(growth, typical / 2, 4 * typical + 8 * usual)
+    believed = jnp.clip(growth, typical / 2, 2 * typical + usual)
     return jnp.where(believed == growth, 1, jnp.minimum(_over(believed, growth), 2.0**40))
 
 

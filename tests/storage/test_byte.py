@@ -96,10 +96,9 @@ def test_against_float64():
     g = (rows[:600] * SPREAD)[:, :, None] * columns[0] * (1 + noise(600, SIDE, SIDE))
     got = wide(scan(BYTE(b2=0.99, eps=1e-18), np.float32(g), np.float32(g[0]))[0])
     want = reference.run("adam", g, learning_rate=1, b2=0.99, eps=1e-18).update
-    # The columns' scales come from the largest rows, which here have had only a few gradients.
-    for axes, most in ((0, 2), 0.1), ((0, 1), 0.15):
+    for axes in (0, 1), (0, 2):
         found = (got * np.sign(want)).sum(axes) / np.abs(want).sum(axes)
-        np.testing.assert_allclose(found, 1, atol=most)
+        np.testing.assert_allclose(found, 1, atol=0.1)
 
 
 def steps(g, **settings):
