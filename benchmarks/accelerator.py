@@ -40,6 +40,7 @@ def setups() -> dict[str, tuple[Any, Callable, Any]]:
         rows[f"step {name}"] = packed(), adam_jax.step, dtype
         rows[f"update {name}"] = packed(), c.update_and_apply, dtype
     rows["step bf16 compensated"] = packed(rounding="compensated"), adam_jax.step, jnp.bfloat16
+    rows["step bf16 byte"] = adam_jax.adamw(storage="byte"), adam_jax.step, jnp.bfloat16
     return rows
 
 

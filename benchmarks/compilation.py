@@ -106,6 +106,7 @@ def instructions(weights: float) -> None:
         ("the same, update", packed(), c.update_and_apply, "bfloat16", even),
         ("the same, compensated", packed(rounding="compensated"), adam_jax.step, "bfloat16", even),
         ("the same, odd shape", packed(), adam_jax.step, "bfloat16", (1601, 4803)),
+        ("bf16 byte", adam_jax.adamw(storage="byte"), adam_jax.step, "bfloat16", even),
     ]:
         params = [jax.ShapeDtypeStruct(shape, dtype)] * 2
         args = placed((params, params, jax.eval_shape(tx.init, params)), h100_mesh((1, 1)))
@@ -117,6 +118,8 @@ def instructions(weights: float) -> None:
                 subprocess.check_call([tools / "ptxas", "-arch=sm_90a", ptx, "-o", code])
                 listing = subprocess.check_output([tools / "nvdisasm", "-c", code], text=True)
                 kernels += [x for x in listing.split(".text.") if "SQRT" in x and "CTAID" in x]
+        # Byte storage's scales have kernels of their own.
+        kernels = [x for x in kernels if "loop_convert_fusion" in x[:40]] or kernels
         # A weight takes one square root. What follows the last EXIT is padding.
         kernel = max(kernels, key=len).rpartition("EXIT")[0]
         count, each = len(re.findall(r"/\*[0-9a-f]{4}\*/", kernel)), kernel.count("MUFU.SQRT")

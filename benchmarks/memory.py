@@ -20,8 +20,10 @@ from benchmarks.compilation import h100_mesh
 
 PACKED = adam_jax.adamw(1e-3, storage="packed")
 CLIPPED = adam_jax.chain(adam_jax.clip_by_global_norm(1.0), PACKED)
+BYTE = adam_jax.adamw(1e-3, storage="byte")
+CLIPPED_BYTE = adam_jax.chain(adam_jax.clip_by_global_norm(1.0), BYTE)
 # The width, layers and vocabulary of each Llama.
-MODELS = {"4B": (3072, 40, 32_000), "17B": (5120, 62, 32_000), "130B": (12_288, 84, 32_000)}
+MODELS = {"4B": (3072, 40, 32_000), "17B": (5120, 62, 32_000), "23B": (6144, 58, 32_000), "130B": (12_288, 84, 32_000)}
 
 
 def ordinary(tx: Any, loss_fn: Callable) -> Callable:
@@ -101,13 +103,19 @@ def h100(weights: float) -> None:
         "clipped, 4 micro-batches": {"tx": CLIPPED, "make": four, "sequences": 4},
         "offload": {"tx": adam_jax.offload(PACKED)},
         "offload, clipped": {"tx": adam_jax.offload(CLIPPED)},
+        "byte, step": {"tx": BYTE, "make": ordinary},
+        "byte": {"tx": BYTE},
+        "byte, clipped": {"tx": CLIPPED_BYTE},
+        "byte, offload": {"tx": adam_jax.offload(BYTE)},
+        "byte, 23B, clipped": {"tx": CLIPPED_BYTE, "model": "23B"},
+        "byte, 130B, clipped, 8 cards": {"tx": CLIPPED_BYTE, "model": "130B", "cards": 8},
         "17B, clipped": {"tx": CLIPPED, "model": "17B"},
         "130B, clipped, 8 cards": {"tx": CLIPPED, "model": "130B", "cards": 8},
         "the same, offload": {"tx": adam_jax.offload(CLIPPED), "model": "130B", "cards": 8},
     }
     for name, row in rows.items():
         program, each, estimate = for_h100(**row)
-        print(f"{name:28}{each:7.2f}{estimate:7.2f}{held(program) / 2**30:7.1f}", flush=True)
+        print(f"{name:30}{each:7.2f}{estimate:7.2f}{held(program) / 2**30:7.1f}", flush=True)
 
 
 def _trainer(train: Callable, tx: Any, shapes: c.Shapes, dtype: str, tokens: Any) -> tuple:

@@ -41,8 +41,8 @@ def ratios(title: str, seconds: dict[str, float]) -> None:
 def large(weights: float) -> None:
     """Jitted, donated steps on a transformer's tree, beside the memory's bandwidth."""
     shapes, f32, bf16 = c.transformer(weights), jnp.float32, jnp.bfloat16
-    n, packed = c.size(shapes), functools.partial(adam_jax.adamw, storage="packed")
-    rows = {}
+    packed, byte = (functools.partial(adam_jax.adamw, storage=x) for x in ("packed", "byte"))
+    n, rows = c.size(shapes), {}
 
     def enter(name: str, tx: Any, how: Callable, dtype: Any) -> None:
         rows[name] = c.compiled(c.donated(tx, how), tx.init, shapes, dtype)
@@ -53,6 +53,8 @@ def large(weights: float) -> None:
         ("float32", adam_jax.adamw, f32),
         ("packed", packed, f32),
         ("bf16 packed", packed, bf16),
+        ("byte", byte, f32),
+        ("bf16 byte", byte, bf16),
     ]:
         enter(f"step {name}", make(), adam_jax.step, dtype)
         enter(f"update {name}", make(), c.update_and_apply, dtype)

@@ -97,7 +97,7 @@ def test_stacked_blocks_are_the_same_model(tiny):
 
 def test_bfloat16_with_packed_state_ends_where_float32_does(tiny, tmp_path, capsys):
     results = {}
-    for setup in "optax-float32", "stochastic", "compensated", "layerwise":
+    for setup in "optax-float32", "stochastic", "compensated", "layerwise", "byte":
         main(arguments(tiny, tmp_path / setup, "--setup", setup))
         results[setup] = json.loads(capsys.readouterr().out)
         assert results[setup]["loss_after"] < results[setup]["loss_before"] / 4
