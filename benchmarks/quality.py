@@ -30,7 +30,7 @@ SETUPS = {
 
 def trainer(task: tasks.Task, make: Callable, dtype: Any, b2: float) -> Callable[[int], jax.Array]:
     """Returns a function from a seed to the held-out loss."""
-    schedule = optax.warmup_cosine_decay_schedule(0, task.rate, task.steps // 20, task.steps)
+    schedule = optax.warmup_cosine_decay_schedule(0, task.rate, task.warm_up, task.steps)
     tx = make(schedule, b2=b2, weight_decay=0.1)
     examples = len(jax.tree.leaves(task.train)[0])
 

@@ -27,6 +27,7 @@ class Task(NamedTuple):
     batch: int
     steps: int
     rate: float  # at the schedule's peak; near the best for float32 Optax
+    warm_up: int = 50
 
 
 def _windows(text: str) -> tuple[np.ndarray, np.ndarray]:
@@ -71,7 +72,8 @@ def small_gpt(text: str | None = None) -> Task:
     packages = "asyncio", "email", "http", "logging", "multiprocessing", "unittest", "urllib", "xml"
     if text is None:
         text = "\n".join(_library(f"{name}/*.py") for name in (*packages, "idlelib", "tkinter"))
-    return Task(init, model.loss, *_windows(text), 12, 1000, 3e-3)
+    # With a short warm-up, some seeds have a spike in the loss that hides all else.
+    return Task(init, model.loss, *_windows(text), 12, 1000, 3e-3, warm_up=200)
 
 
 def _convolve(params: dict[str, Any], batch: Any) -> jax.Array:
