@@ -23,7 +23,12 @@ CLIPPED = adam_jax.chain(adam_jax.clip_by_global_norm(1.0), PACKED)
 BYTE = adam_jax.adamw(1e-3, storage="byte")
 CLIPPED_BYTE = adam_jax.chain(adam_jax.clip_by_global_norm(1.0), BYTE)
 # The width, layers and vocabulary of each Llama.
-MODELS = {"4B": (3072, 40, 32_000), "17B": (5120, 62, 32_000), "23B": (6144, 58, 32_000), "130B": (12_288, 84, 32_000)}
+MODELS = {
+    "4B": (3072, 40, 32_000),
+    "17B": (5120, 62, 32_000),
+    "23B": (6144, 58, 32_000),
+    "130B": (12_288, 84, 32_000),
+}
 
 
 def ordinary(tx: Any, loss_fn: Callable) -> Callable:

@@ -15,11 +15,12 @@ from jax.typing import ArrayLike
 
 from adam_jax._base.numbers import Numbers
 from adam_jax._base.rule import Moments, Rule, Slot
-from adam_jax._numerics.arrays import filled_like, summed_axes
+from adam_jax._numerics.arrays import filled_like, on_device, summed_axes
 from adam_jax._numerics.elementwise import finite_part, from_bits, to_bits
 from adam_jax._numerics.noise import Noise
 from adam_jax._numerics.rates import CoarseRate
 from adam_jax._numerics.rounding import exact_cast, round_to_nearest
+from adam_jax._numerics.tracing import is_traced
 from adam_jax._storage.interface import Arrays, Dtypes, Shape, Storage, not_differentiable
 from adam_jax._storage.packed.storage import Packed
 
@@ -102,6 +103,11 @@ class _Fields(NamedTuple):
         level = jnp.minimum(jnp.maximum(level, 0), _LEVEL) & _LEVEL
         return cls(to_bits(mu) & _SIGN, size, level, mu != mu)
 
+    def code(self) -> Array:
+        """Leaves NaN aside. Its code is not free for the fields, so they get the level below."""
+        code = self.sign >> 24 & 128 | (self.size & _SIZE) >> 18 | self.level >> 23
+        return jnp.minimum(code, _NAN - 1)
+
     def moments(self, scales: Arrays) -> Arrays:
         nu_bits = to_bits(_lowest(scales)) + self.level
         mu = (from_bits(self.size) - 2) * from_bits(_unit(nu_bits, scales) | self.sign)
@@ -143,10 +149,11 @@ class Byte(Storage):
     def blank(self, path: str, weight: Array, first: tuple[ArrayLike, ...]) -> Arrays:
         super().blank(path, weight, first)
         codes = filled_like(weight, 0, jnp.uint8)
-        # Reduced from the codes, they are sharded like them.
-        sides = [codes.max(summed_axes(x), keepdims=True) for x in self.scale_shapes(codes.shape)]
-        dtypes = (self.arrays[name] for name in self.scales)
-        return codes, *(x.astype(dtype) for x, dtype in zip(sides * 2, dtypes, strict=True))
+        # Reduced, it shows how they are sharded. XLA would reduce a constant while it compiles.
+        like = on_device(weight) if is_traced(weight) else codes
+        sides = [like.max(summed_axes(x), keepdims=True) for x in self.scale_shapes(codes.shape)]
+        pairs = zip(sides * 2, self.scales, strict=True)
+        return codes, *(filled_like(x, 0, self.arrays[name]) for x, name in pairs)
 
     def decode(self, stored: Arrays) -> Arrays:
         code = stored[0].astype(jnp.int32)
@@ -160,12 +167,12 @@ class Byte(Storage):
         return mu, jnp.where(is_idle, 0, nu) + 0 * mu
 
     def encode(self, moments: Moments, old: Any, noise: Noise) -> Arrays:
-        sign, size, level, is_nan = _Fields.of(moments, old[1:], noise)
-        code = sign >> 24 & 128 | (size & _SIZE) >> 18 | level >> 23
-        return (jnp.where(is_nan, _NAN, jnp.minimum(code, _NAN - 1)).astype(jnp.uint8),)
+        fields = _Fields.of(moments, old[1:], noise)
+        return (jnp.where(fields.is_nan, _NAN, fields.code()).astype(jnp.uint8),)
 
     def as_stored(self, moments: Moments, old: Any, noise: Noise) -> Arrays:
-        return _Fields.of(moments, old[1:], noise).moments(old[1:])
+        fields = _Fields.of(moments, old[1:], noise)
+        return fields._replace(level=fields.code() << 23 & _LEVEL).moments(old[1:])
 
     def scalars(self, rule: Rule, h: Numbers) -> Numbers:
         k = rule.scalars(h)
@@ -193,7 +200,8 @@ class Byte(Storage):
         whole, *of_columns = _totals(rows, shares, *_growths(decay * columns, gain * by_column))
         kept, added = decay * total, gain * squares
         for_columns, for_rows = (
-            _belief(*x, _over(added, kept), k.usual_growth) for x in (of_rows, of_columns)
+            _belief(logs, live, _over(added, kept), k.usual_growth)
+            for logs, live in (of_rows, of_columns)
         )
 
         def advanced(old: Array, unit: Array, sums: Array) -> Arrays:

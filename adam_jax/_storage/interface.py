@@ -231,7 +231,7 @@ class Storage(Value):
         return self.decode(stored)
 
     def as_stored(self, moments: Moments, old: Arrays, noise: Noise) -> Arrays | None:
-        """Returns what `decode` would make of `encode`'s result, if there is a shorter way to it."""
+        """Returns what `decode` would make of `encode`'s result, if there is a shorter way."""
         return None
 
     def scalars(self, rule: Rule, h: Numbers) -> Numbers:

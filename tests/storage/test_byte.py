@@ -37,7 +37,7 @@ BYTE = functools.partial(adam_jax.adam, 1.0, storage="byte")
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def followed(name, backend, b1, b2, mean, spread, rows, columns):
-    """Returns how far each weight went along the steps of float storage, and the length of those."""
+    """Returns how far each weight went along the steps of float storage, and their length."""
     numbers = {"learning_rate": 1.0, "b1": b1, "b2": b2, "eps": 1e-18, "backend": backend}
     ours, exact = (make(name, storage=x, **numbers) for x in ("byte", "float"))
     zeros, draws = jnp.zeros((SIDE, SIDE)), jnp.asarray(noise(2**20))

@@ -21,6 +21,7 @@ from support import COLLECTIVE, assert_same_bits, bf16, gradients, make_mesh, no
 
 import adam_jax
 from adam_jax._backends import dispatch, gpu, lean
+from adam_jax._backends.cpu import kernel, sums, trial
 from adam_jax._backends.interface import Site
 from adam_jax._leaf.squares import Sums
 
@@ -111,6 +112,20 @@ def test_every_back_end_sums_the_squares_alike(shape, rows, columns):
         chex.assert_trees_all_close(jax.jit(way)(g, np.float32(2)), want, rtol=1e-4)
 
 
+@needs_kernel
+def test_the_trial_for_other_processors_tells_right_sums_from_wrong():
+    types = 4.0, np.dtype(bf16), np.dtype("f")
+    assert trial.sums_pass(sums.run, *types)
+    assert not trial.sums_pass(lambda wanted, g, factor: sums.run(wanted, g, factor / 2), *types)
+
+
+@needs_kernel
+def test_the_step_passes_that_trial_on_any_codes(monkeypatch):
+    monkeypatch.setattr(kernel, "IS_ARM", True)
+    step = functools.partial(adam_jax.step, tx := BYTE(backend="kernel", nesterov=True))
+    assert adam_jax.which_backend(step, W["w"], W["w"], tx.init(W["w"])) == "kernel"
+
+
 def test_the_program_for_a_gpu_gives_the_same_steps(monkeypatch):
     grads, want = gradients(W, 2), trained(BYTE(backend="xla"), W, gradients(W, 2))
     monkeypatch.setattr(gpu.Gpu, "platforms", {jax.devices()[0].platform, "cuda"})
@@ -152,6 +167,14 @@ def test_a_cpu_keeps_no_temporary_of_a_leafs_size():
     step = jax.jit(functools.partial(adam_jax.step, BYTE()), donate_argnums=(0, 2))
     program = step.lower(params, params, jax.eval_shape(BYTE().init, params)).compile()
     assert program.memory_analysis().temp_size_in_bytes < 1024 * 2048 / 2
+
+
+def test_a_compiled_init_has_nothing_to_compute():
+    # A reduction of zeros would be done by the compiler, in seconds for each large leaf.
+    text = (
+        jax.jit(BYTE().init).lower(jax.ShapeDtypeStruct((2**16, 2**14), bf16)).compile().as_text()
+    )
+    assert " reduce(" not in text
 
 
 # Groups and wrappers

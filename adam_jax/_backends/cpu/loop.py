@@ -93,9 +93,9 @@ def source(signature: Signature) -> str:
 
         def body(mask: str) -> None:
             # The order of the loads decides which products LLVM fuses, and so a step's last bits.
-            loaded = [out.load(*x, mask) for x in reversed(inputs)][::-1]
-            for number, column in zip(of_row, of_columns, strict=True):
-                loaded += number, out.load(*column, mask)
+            loaded = [out.load(base, dtype, mask) for base, dtype in reversed(inputs)][::-1]
+            for number, (base, dtype) in zip(of_row, of_columns, strict=True):
+                loaded += number, out.load(base, dtype, mask)
             position = out.ramp(out.spread(out.line("add i64 %i, %shift")), LANE_NUMBERS)
             results = out.run(jaxpr, [*numbers, position, *loaded])
             for base, dtype, x in zip(outputs, written, results, strict=True):

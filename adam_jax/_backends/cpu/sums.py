@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from adam_jax._backends.cpu import handler, tasks
-from adam_jax._backends.cpu.codegen import LANES, constant, vector
+from adam_jax._backends.cpu import handler, tasks, trial
+from adam_jax._backends.cpu.codegen import IS_ARM, LANES, constant, vector
 from adam_jax._backends.cpu.loop import FLOATS
 from adam_jax._backends.cpu.stretch import Stretch
 from adam_jax._backends.interface import UnsupportedError
@@ -60,13 +60,20 @@ def source(limit: float, dtype: np.dtype, wide: np.dtype) -> str:
 
 @functools.cache
 def _target(limit: float, dtype: np.dtype, wide: np.dtype) -> str:
-    return handler.register(source(limit, dtype, wide))
+    target = handler.register(source(limit, dtype, wide))
+    if IS_ARM and not trial.sums_pass(functools.partial(_call, target), limit, dtype, wide):
+        raise RuntimeError("on this processor, its sums differ from those of plain XLA")
+    return target
 
 
 def run(wanted: Sums, g: Array, factor: Array) -> list[Array]:
     # The code checks nothing.
     if not ({g.dtype, factor.dtype} <= FLOATS and is_grid(g.shape, wanted.rows, wanted.columns)):
         raise UnsupportedError("a gradient that is no grid of floats")
+    return _call(_target(wanted.limit, g.dtype, factor.dtype), wanted, g, factor)
+
+
+def _call(target: str, wanted: Sums, g: Array, factor: Array) -> list[Array]:
     grid = Grid.of(g.shape, wanted.rows, wanted.columns)
     matrices = g.size // (grid.height * grid.period)
     parts = max(min(math.ceil(_MOST_TASKS / matrices), grid.height // _FEWEST_ROWS), 1)
@@ -74,6 +81,8 @@ def run(wanted: Sums, g: Array, factor: Array) -> list[Array]:
     pieces = [(0, 0, edges[n], stop, stop - edges[n], n) for n, stop in enumerate(edges[1:])]
     table = tasks.table(pieces, g.size, 0, [], [grid]).view(np.uint32)
     types = [jax.ShapeDtypeStruct(x, _F32) for x in (wanted.rows, (matrices, parts, grid.period))]
-    call = jax.ffi.ffi_call(_target(wanted.limit, g.dtype, factor.dtype), types)
-    by_row, by_part = call(table, g, jnp.broadcast_to(factor, wanted.rows))
-    return [by_row, sum(by_part[:, n] for n in range(parts)).reshape(wanted.columns)]  # type: ignore[attr-defined]
+    by_row, by_part = jax.ffi.ffi_call(target, types)(
+        table, g, jnp.broadcast_to(factor, wanted.rows)
+    )
+    by_column = functools.reduce(jnp.add, jnp.unstack(by_part, axis=1))
+    return [by_row, by_column.reshape(wanted.columns)]

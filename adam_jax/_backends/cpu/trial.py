@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from adam_jax._backends import xla
 from adam_jax._backends.cpu import calls
 from adam_jax._leaf.probe import Signature
 from adam_jax._leaf.records import Group, Leaf
+from adam_jax._leaf.squares import Sums
 
 # One is shorter than a vector and its remainder, and one is long enough for several threads.
 _SHAPES = (2, 11), (3, 46_667)
@@ -47,19 +49,30 @@ def _are_near(ours: Any, plain: Any) -> bool:
     return bool(np.sum(~np.isclose(a, b, rtol, slack, equal_nan=True)) <= 1 + a.size / 100)
 
 
-def _compare(target: str, signature: Signature, wide: bool) -> bool:
-    group = _group(signature)
-    hints = [calls.Hint(leaf.each(lambda _: False), False, None) for leaf in group.leaves]
-    kernel = functools.partial(calls.run, target, signature, hints, [None] * len(hints))
-    with jax.enable_x64(wide), jax.default_device(jax.devices("cpu")[0]), jax.debug_nans(False):
-        ours, plain = jax.jit(kernel)(group), jax.jit(xla.run)(group)
-    plain = plain if signature.whole else [leaf.stored for leaf in plain]
-    return jax.tree.all(jax.tree.map(_are_near, ours, plain))
+def _agree(kernel: Callable[..., Any], plain: Callable[..., Any], *args: Any) -> bool:
+    def compare(wide: bool) -> bool:
+        cpu = jax.devices("cpu")[0]
+        with jax.enable_x64(wide), jax.default_device(cpu), jax.debug_nans(False):
+            results = jax.jit(kernel)(*args), jax.jit(plain)(*args)
+        return jax.tree.all(jax.tree.map(_are_near, *results))
+
+    # A new thread is outside the trace, the mesh and the lowering that this one is in.
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        return thread.submit(compare, jax.dtypes.canonicalize_dtype(float) == np.float64).result()
 
 
 @functools.cache
 def passes(target: str, signature: Signature) -> bool:
-    # A new thread is outside the trace, the mesh and the lowering that this one is in.
-    with concurrent.futures.ThreadPoolExecutor(1) as thread:
-        wide = jax.dtypes.canonicalize_dtype(float) == np.float64
-        return thread.submit(_compare, target, signature, wide).result()
+    def plain(group: Group) -> list[Any]:
+        return [leaf if signature.whole else leaf.stored for leaf in xla.run(group)]
+
+    group = _group(signature)
+    hints = [calls.Hint(leaf.each(lambda _: False), False, None) for leaf in group.leaves]
+    kernel = functools.partial(calls.run, target, signature, hints, [None] * len(hints))
+    return _agree(kernel, plain, group)
+
+
+def sums_pass(run: Callable[..., Any], limit: float, dtype: np.dtype, wide: np.dtype) -> bool:
+    wanted = Sums((2, 500, 1), (2, 1, 141), limit)
+    g = np.random.default_rng(0).normal(size=(2, 500, 141)).astype(dtype)
+    return _agree(functools.partial(run, wanted), wanted.plain, g, np.array(3, wide))
