@@ -73,7 +73,7 @@ def check_rows(name, backend, b1, b2, history):
             assert np.median(found) == pytest.approx(1, abs=0.07)
 
 
-@pytest.mark.parametrize("b2", [0.95, 0.999])
+@pytest.mark.parametrize("b2", [pytest.param(0.95, marks=pytest.mark.slow), 0.999])
 @pytest.mark.parametrize("history", HISTORIES)
 def test_each_rows_and_columns_mean_step_is_within_10_percent(history, b2):
     check_rows("adam", "auto", 0.9, b2, history)

@@ -62,6 +62,7 @@ SHAPES = [(67, 130), (3, 64, 70), (300, 2, 37), (520, 2, 410), (3, 3, 24, 64)]
 
 
 @needs_kernel
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "options"),
     [("float32", {}), (bf16, {}), ("float16", {"rounding": "compensated", "cautious": True})],
