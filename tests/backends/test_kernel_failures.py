@@ -134,7 +134,7 @@ def test_a_sound_kernel_passes_its_trial(machine, name, options, dtype):
 
 
 @pytest.mark.parametrize(
-    ("old", "new"), [("fmul contract", "fadd"), ("sub i64 %stop, %i", "add i64 0, 1")]
+    ("old", "new"), [("fmul contract", "fadd"), ("sub i64 %to, %i", "add i64 0, 1")]
 )
 def test_a_kernel_with_wrong_results_fails_its_trial(machine, old, new):
     source = loop.source

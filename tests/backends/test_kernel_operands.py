@@ -15,7 +15,7 @@ from support import QUICK, noise
 import adam_jax
 from adam_jax._backends import dispatch
 from adam_jax._backends.cpu import kernel
-from adam_jax._leaf.step import Step
+from adam_jax._storage import trees
 
 pytestmark = KERNEL_MARKS
 
@@ -136,12 +136,12 @@ def test_a_traced_step_that_is_replayed_on_other_operands():
 
 
 def test_a_result_that_is_wider_than_its_buffer_is_never_stored(monkeypatch):
-    advance = Step.advance
+    encode = trees.encode
 
-    def wider(step):
-        scalar = step.leaf.grad.ndim == 0  # only the kernel's trace
-        return tuple(x.astype(jnp.uint32) if scalar else x for x in advance(step))
+    def wider(*arguments):
+        # Only the kernel's trace is on single numbers.
+        return tuple(x if x.ndim else x.astype(jnp.uint32) for x in encode(*arguments))
 
-    monkeypatch.setattr(Step, "advance", wider)
+    monkeypatch.setattr(trees, "encode", wider)
     monkeypatch.setattr(kernel, "_target", kernel._target.__wrapped__)
     assert "custom_call @adam_jax_" not in lowered("kernel", sound("packed"))
