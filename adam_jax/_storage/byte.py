@@ -21,7 +21,14 @@ from adam_jax._numerics.noise import Noise
 from adam_jax._numerics.rates import CoarseRate
 from adam_jax._numerics.rounding import exact_cast, round_to_nearest
 from adam_jax._numerics.tracing import is_traced
-from adam_jax._storage.interface import Arrays, Dtypes, Shape, Storage, not_differentiable
+from adam_jax._storage.interface import (
+    Arrays,
+    Dtypes,
+    Shape,
+    Storage,
+    has_adams_slots,
+    not_differentiable,
+)
 from adam_jax._storage.packed.storage import Packed
 
 _SIGN, _TWO, _SIZE, _LEVEL = -(1 << 31), 1 << 30, 15 << 21, 7 << 23
@@ -132,7 +139,7 @@ class Byte(Storage):
         return super().bind(rule, hypers, dtypes)
 
     def converts_from(self, other: Storage) -> bool:
-        return Packed(1, 2).converts_from(other)
+        return has_adams_slots(self, other)
 
     def takes(self, shape: Shape) -> bool:
         return bool(_layouts(shape))

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
@@ -271,3 +272,10 @@ class Storage(Value):
     ) -> OpenRows:
         """Returns the rows that ``take`` picks, ready for a dense step. ``side`` is a `Side`."""
         return OpenRows(table, tuple(map(take, table)), lambda rows: rows)
+
+
+def has_adams_slots(storage: Storage, other: Storage) -> bool:
+    """`Storage.converts_from` for a storage of Adam's moments. AdaBelief's have the same names."""
+    if other.is_plain:
+        return other.state is optax.ScaleByAdamState
+    return [slot.kind for slot in storage.slots] == [slot.kind for slot in other.slots]

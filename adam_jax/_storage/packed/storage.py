@@ -5,7 +5,6 @@ from typing import Any, Protocol, Self, runtime_checkable
 
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -15,7 +14,15 @@ from adam_jax._numerics.arrays import filled_like
 from adam_jax._numerics.elementwise import from_bits, positive, to_bits
 from adam_jax._numerics.noise import Noise
 from adam_jax._numerics.rates import CoarseRate
-from adam_jax._storage.interface import Arrays, Dtypes, OpenRows, Prepared, Side, Storage
+from adam_jax._storage.interface import (
+    Arrays,
+    Dtypes,
+    OpenRows,
+    Prepared,
+    Side,
+    Storage,
+    has_adams_slots,
+)
 from adam_jax._storage.packed import rows
 from adam_jax._storage.packed.word import LARGEST_MU, LAYOUTS, NU_EXPONENT, ONE
 
@@ -90,9 +97,7 @@ class Packed(Storage):
         return next((cls(*p) for p, layout in LAYOUTS.items() if type(node) is layout.state), None)
 
     def converts_from(self, other: Storage) -> bool:
-        if other.is_plain:
-            return other.state is optax.ScaleByAdamState
-        return [slot.kind for slot in self.slots] == [slot.kind for slot in other.slots]
+        return has_adams_slots(self, other)
 
     def blank(self, path: str, weight: Array, first: tuple[ArrayLike, ...]) -> Arrays | None:
         super().blank(path, weight, first)
