@@ -20,10 +20,11 @@ test-demos: $(VENV)/has-test
 	$(PYTEST) tests/demos
 
 # The tests that need PyTorch or Flax NNX, and those that depend most on the version of XLA.
+NEEDS_TORCH = torch or nnx or frameworks or test_docs
+DEPENDS_ON_XLA ?= backends or streams or test_rows or test_hyperparams
 test-torch: $(VENV)/has-test
 	$(PIP) torch==2.13.0
-	$(PYTEST) --ignore tests/demos --require-torch \
-		-k "torch or nnx or frameworks or test_docs or backends or streams or test_rows or test_hyperparams"
+	$(PYTEST) --ignore tests/demos --require-torch -k "$(NEEDS_TORCH) or $(DEPENDS_ON_XLA)"
 
 # Compiles for an H100 without one. This needs Python 3.12 or later, and downloads 1.4 GB.
 H100_VENV ?= .venv-h100

@@ -63,6 +63,7 @@ def test_every_row_runs_beside_peers_that_do_not_import(tmp_path, monkeypatch, c
         "optax bf16": 14,
         **{f"{how} {name}": n for how in ("step", "update") for name, n in ours.items()},
         "step bf16 compensated": 12,
+        "step bf16 byte": 10,  # Leaves this small are packed.
         "bandwidth": 16,
     }
     assert rows["optax float32"].split()[1] == "1.00x"

@@ -74,7 +74,7 @@ def check_step(tx, params, way, mesh, others=16):
 
 def cases(*rows):
     """Only the usual pairs of a storage and a rounding are quick."""
-    usual = ("float", "float32"), ("packed", "stochastic"), ("packed", "compensated")
+    usual = ("float", "float32"), ("packed", "stochastic")
     return [pytest.param(*x, marks=() if x[:2] in usual else pytest.mark.slow) for x in rows]
 
 
@@ -106,6 +106,7 @@ def test_the_201_leaves_of_the_benchmark_under_a_schedule():
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_other_rules(name, dtype, options):
     tx, params = getattr(adam_jax, name)(1e-3, **options), llama.shapes(layers=2, dtype=dtype)
     check_step(tx, params, adam_jax.step, h100_mesh((1, 1)))

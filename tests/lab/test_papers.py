@@ -86,7 +86,9 @@ def test_counterexample(column, n, uphill, proved):
     assert ((descent[:, :50] < 0).sum(), region.sum()) == (uphill, proved)
     assert result.diverged[region].all() and (descent[region] < 0).all()
     _, half, end = np.moveaxis(np.abs(result.history + 2), -1, 0)
-    assert (((end > 0.5) & (end > half)) != (descent < 0)).sum() <= 2
+    leaves = (end > 0.5) & (end > half)
+    # At b2 = 0 a step near the optimum has no bound, so a run that descends may end in a burst.
+    assert leaves[descent < 0].all() and not leaves[:, 1:][descent[:, 1:] >= 0].any()
 
 
 def test_counterexample_follows_its_closed_form_for_any_a():
