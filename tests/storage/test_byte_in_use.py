@@ -170,12 +170,10 @@ def test_a_cpu_keeps_no_temporary_of_a_leafs_size():
     assert program.memory_analysis().temp_size_in_bytes < 1024 * 2048 / 2
 
 
-def test_a_compiled_init_has_nothing_to_compute():
-    # A reduction of zeros would be done by the compiler, in seconds for each large leaf.
-    text = (
-        jax.jit(BYTE().init).lower(jax.ShapeDtypeStruct((2**16, 2**14), bf16)).compile().as_text()
-    )
-    assert " reduce(" not in text
+def test_a_jitted_init_reduces_no_constant():
+    # The compiler would do that itself, in seconds for each large leaf.
+    text = jax.jit(BYTE().init).lower(jax.ShapeDtypeStruct((64, 64), bf16)).as_text()
+    assert set(re.findall(r"stablehlo\.reduce\((%\w+)", text)) == {"%arg0"}
 
 
 # Groups and wrappers
