@@ -41,15 +41,18 @@ def checked(option: object) -> str:
     return name
 
 
+def _allowed(option: str) -> list[Backend]:
+    return [backend for backend in _FAST if option != "xla" or backend.name == "xla"]
+
+
 def _takes(backend: Backend, option: str, group: Group, site: Site | None) -> bool:
-    is_allowed = option != "xla" or backend.name == "xla"
-    is_wanted = option == backend.name == "kernel" or (is_allowed and backend.pays(group, site))
+    is_wanted = option == backend.name == "kernel" or backend.pays(group, site)
     return is_wanted and not backend.obstacle(group, site)
 
 
 def _first_working(option: str, attempt: Callable[[Backend], Any]) -> Any:
     """Returns the first attempt's result. A failure stops training only if it was insisted on."""
-    for backend in _FAST:
+    for backend in _allowed(option):
         try:
             if made := attempt(backend):
                 return made
@@ -73,8 +76,7 @@ def _lower(option: str, group: Group, site: Callable[[], Site], lower: Callable[
 def _sums_lowering(option: str) -> Callable[..., Any]:
     def choose(site: Callable[[], Site], lower: Callable[[Any], Any]) -> Any:
         def attempt(backend: Backend) -> Any:
-            is_allowed = option != "xla" or backend.name == "xla"
-            return is_allowed and lower(functools.partial(backend.sums, site=site()))
+            return lower(functools.partial(backend.sums, site=site()))
 
         return _first_working(option, attempt) or lower(Sums.plain)
 
@@ -90,7 +92,9 @@ def sums(option: str, wanted: Sums, g: Array, factor: Array | None) -> list[Arra
 
 
 def _first(option: str, group: Group) -> list[Leaf]:
-    if any(_takes(x, option, group, None) for x in _FAST) and placement.keeps_types(group):
+    if any(_takes(x, option, group, None) for x in _allowed(option)) and placement.keeps_types(
+        group
+    ):
         return late.bind(group, _lower, option)
     return xla.run(group)
 

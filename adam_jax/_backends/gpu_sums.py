@@ -36,7 +36,7 @@ def _folded(wanted: Sums, axis: int, fold: int, g: Array, factor: Array) -> list
 
 
 def run(wanted: Sums, g: Array, factor: Array, site: Site) -> list[Array]:
-    axis = max(summed_axes(wanted.columns), key=g.shape.__getitem__)
+    axis = wanted.row_axis
     height, fold = g.shape[axis], _FOLD
     if not site.is_local:
         # It is not known how a mesh splits the rows, and a fold across two devices would move them.

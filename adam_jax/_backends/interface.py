@@ -15,11 +15,15 @@ class Site(NamedTuple):
     platforms: tuple[str, ...]
     stays_here: bool  # neither exported, nor run by other processes as well
     is_local: bool  # on one device, or in a shard_map over the whole mesh
-    is_partitioned: bool  # spread over devices by XLA, outside every shard_map
     has_gradients: bool  # as arguments, so that no backward pass runs beside the step
     products: Callable[[], list[Any]]  # the types of the last products that read the weights
     is_outermost: bool  # outside every loop, branch and inner jit
     devices: int  # of the whole program; 0 inside a shard_map
+
+    @property
+    def is_partitioned(self) -> bool:
+        """Whether XLA spreads it over devices, outside every shard_map."""
+        return self.devices > 1
 
 
 class UnsupportedError(Exception):

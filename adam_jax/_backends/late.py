@@ -102,8 +102,7 @@ def site_of(module: Any, grads: Sequence[Any], weights: Sequence[Any]) -> Site:
         return [surroundings.typeof(x) for x in found if x is not None]
 
     outermost = surroundings.is_outermost()
-    platforms, is_partitioned = tuple(module.platforms), devices > 1
-    return Site(platforms, stays, is_local, is_partitioned, given, products, outermost, devices)
+    return Site(tuple(module.platforms), stays, is_local, given, products, outermost, devices)
 
 
 def _bare(avals: Sequence[Any]) -> list[Any]:

@@ -21,7 +21,6 @@ from adam_jax._leaf.formula import Formula, formula_of
 from adam_jax._leaf.probe import Signature
 from adam_jax._leaf.records import Group, Leaf
 from adam_jax._leaf.squares import Sums
-from adam_jax._numerics.arrays import summed_axes
 from adam_jax._numerics.noise import element_index
 from adam_jax._storage.interface import Arrays
 
@@ -126,7 +125,7 @@ class Lean:
 
     def sums(self, wanted: Sums, g: Array, factor: Array, site: Site) -> list[Array]:
         """Takes a block of rows at a time, since XLA keeps in memory what it sums."""
-        axis = max(summed_axes(wanted.columns), key=g.shape.__getitem__)
+        axis = wanted.row_axis
         height = max(_BLOCK * g.shape[axis] // g.size, 1)
         if site.platforms != ("cpu",) or not site.is_local or height >= g.shape[axis]:
             raise UnsupportedError("sums that are small, or not on one CPU device")

@@ -19,7 +19,7 @@ REDUCES = "lamb and cautious=True need a sum over the whole leaf"
 
 def _needs_whole(group: Group) -> str | None:
     leaves = [scaled.opened(group.program, leaf) for leaf in group.leaves]
-    if group.program.is_trusted or is_elementwise(dataclasses.replace(group, leaves=leaves)):
+    if is_elementwise(dataclasses.replace(group, leaves=leaves)):
         return None
     parts = group.program.rule, group.program.storage
     return f"{' or '.join(type(x).__name__ for x in parts if not x.elementwise)} needs a whole leaf"

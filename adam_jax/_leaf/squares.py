@@ -47,6 +47,11 @@ class Sums(NamedTuple):
     columns: Shape
     limit: float  # of a gradient's size
 
+    @property
+    def row_axis(self) -> int:
+        """The longest of the axes that the columns' sums run along."""
+        return max(summed_axes(self.columns), key=self.rows.__getitem__)
+
     def square(self, g: Array, factor: Array) -> Array:
         """What is not finite counts as zero, so that it spoils only its own weight."""
         size = jnp.abs(g.astype(factor.dtype) * factor)

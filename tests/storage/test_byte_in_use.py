@@ -87,7 +87,7 @@ def test_update_and_step_agree_and_so_do_eager_and_jit(backend):
 
 
 def site(platform, devices=1):
-    return Site((platform,), True, devices == 1, devices > 1, True, list, True, devices)
+    return Site((platform,), True, devices == 1, True, list, True, devices)
 
 
 @pytest.mark.parametrize(

@@ -71,8 +71,8 @@ def run(
             tasks.Part(group.ids[i], group.leaves[i].grad.shape, hints[i].shape, group.axes)
             for i in batch
         ]
-        # As uint32 pairs, because JAX would narrow an int64 constant.
         grids = [_grid(group.leaves[i]) for i in batch if group.leaves[i].scales]
+        # As uint32 pairs, because JAX would narrow an int64 constant.
         table = tasks.task_table(parts, state_leaves, fresh, grids).view(np.uint32)
         # The kernel ignores these last operands: they only make it wait.
         after = [_corner(awaited[i]) for i in batch if awaited[i] is not None]
